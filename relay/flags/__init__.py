@@ -1,0 +1,1 @@
+"""Flags as values: documents, selectors, digests, override rules, evaluation. No I/O."""

@@ -1,0 +1,62 @@
+"""One flag, checked and encoded once. Comparing, hashing and serving all use those bytes."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import msgspec
+
+type FlagId = tuple[str, str]
+"""(flag set, key). The unnamed set is ""."""
+
+type Changes = Mapping[FlagId, Flag | None]
+"""What to put where. None deletes."""
+
+DIGEST_BYTES = 16
+_DIGEST_MODULUS = 1 << 8 * DIGEST_BYTES
+
+canonical = msgspec.json.Encoder(order="deterministic").encode
+
+
+class Flag(msgspec.Struct, frozen=True, gc=False):
+    flag_set: str
+    key: str
+    source: str
+    json: bytes
+    """The definition as every subscriber gets it: compact, with sorted keys."""
+    fingerprint: int
+
+    @classmethod
+    def of(cls, key: str, definition: Mapping[str, Any]) -> Self:
+        """Freeze a definition that is already in the form that providers accept."""
+        flag_set = definition.get("metadata", {}).get("flagSetId", "")
+        json = canonical(definition)
+        return cls(flag_set, key, definition.get("source", ""), json, fingerprint(key, json))
+
+    @property
+    def id(self) -> FlagId:
+        return self.flag_set, self.key
+
+    def definition(self) -> dict[str, Any]:
+        """A copy of the definition that the caller may change."""
+        return msgspec.json.decode(self.json, type=dict[str, Any])
+
+
+def fingerprint(key: str, json: bytes) -> int:
+    """One flag's share of a digest. Its flag set is in `json`, where a NUL cannot be."""
+    return int.from_bytes(hashlib.sha256(key.encode() + b"\0" + json).digest()[:DIGEST_BYTES])
+
+
+def digest(fingerprints: Iterable[int]) -> bytes:
+    """Name a collection of flags. It is a sum, so order is free and a change costs one flag."""
+    return (sum(fingerprints) % _DIGEST_MODULUS).to_bytes(DIGEST_BYTES)
+
+
+def diff(old: Mapping[FlagId, Flag], new: Mapping[FlagId, Flag]) -> dict[FlagId, Flag | None]:
+    """The changes that turn `old` into `new`, deletes first."""
+    changes: dict[FlagId, Flag | None] = dict.fromkeys(old.keys() - new.keys())
+    for flag_id, flag in new.items():
+        held = old.get(flag_id)
+        if held is not flag and held != flag:
+            changes[flag_id] = flag
+    return changes
