@@ -29,7 +29,7 @@ class Flag(msgspec.Struct, frozen=True, gc=False):
     @classmethod
     def of(cls, key: str, definition: Mapping[str, Any]) -> Self:
         """Freeze a definition that is already in the form that providers accept."""
-        flag_set = definition.get("metadata", {}).get("flagSetId", "")
+        flag_set = flag_set_of(definition.get("metadata"))
         json = canonical(definition)
         return cls(flag_set, key, definition.get("source", ""), json, fingerprint(key, json))
 
@@ -40,6 +40,12 @@ class Flag(msgspec.Struct, frozen=True, gc=False):
     def definition(self) -> dict[str, Any]:
         """A copy of the definition that the caller may change."""
         return msgspec.json.decode(self.json, type=dict[str, Any])
+
+
+def flag_set_of(metadata: object) -> str:
+    """As in flagd, only a string names a flag set."""
+    name = metadata.get("flagSetId") if isinstance(metadata, dict) else None
+    return name if isinstance(name, str) else ""
 
 
 def fingerprint(key: str, json: bytes) -> int:

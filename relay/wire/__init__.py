@@ -1,0 +1,1 @@
+"""Flags to and from protocol messages."""
