@@ -1,0 +1,79 @@
+"""What a rule can read, and how much work it may do.
+
+A rule's own length is its author's business. All other work comes from the context, through a
+variable that is read or an array that is looped over, so both are paid for in steps.
+"""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from relay.flags.evaluation.values import RuleError, integer
+
+# A step is about one operator applied, or 0.1 to 0.5 microseconds. One flag may loop over a few
+# thousand items, and all the flags of one request over twenty times as many.
+MAX_FLAG_STEPS = 50_000
+MAX_REQUEST_STEPS = 1_000_000
+
+BYTES_PER_STEP = 32  # Text is copied, searched and hashed in C.
+SHORT_TEXT = 128  # Ids and addresses are free: counting them would cost more than using them.
+
+
+class TooMuchWork(RuleError):
+    def __init__(self) -> None:
+        super().__init__("the context is too large for this flag's targeting")
+
+
+class Scope:
+    """One request's context, ready for any number of flags, one at a time."""
+
+    __slots__ = ("_limit", "_limited_key", "data", "flagd", "outer", "steps")
+
+    def __init__(self, context: Mapping[str, Any]) -> None:
+        self.flagd: dict[str, Any] = {"flagKey": "", "timestamp": int(time.time())}
+        self.data: Any = {**context, "$flagd": self.flagd}
+        """What `var` reads: the context, or inside a loop the current item."""
+        self.outer: tuple[Any, ...] = ()
+        """Inside a loop, what `var` tries before `data`."""
+        self.steps = 0
+        self._limit = 0
+        self._limited_key: str | None = None
+
+    def spend(self, steps: int) -> None:
+        # Each flag's allowance starts here, so that the many which spend nothing pay nothing.
+        if self._limited_key != self.flagd["flagKey"]:
+            self._limited_key = self.flagd["flagKey"]
+            self._limit = min(self.steps + MAX_FLAG_STEPS, MAX_REQUEST_STEPS)
+        self.steps += steps
+        if self.steps > self._limit:
+            raise TooMuchWork
+
+    def pay_for[T](self, value: T) -> T:
+        self.spend(0)  # Weighing is work too, so stop first if nothing is left.
+        self.spend(weigh(value))
+        return value
+
+
+def weigh(value: Any) -> int:
+    """The steps that any one operator could need for this value."""
+    if isinstance(value, list | dict):
+        return len(value) + len(msgspec.json.encode(value)) // BYTES_PER_STEP
+    return len(value) // BYTES_PER_STEP if type(value) is str else 0
+
+
+def split_path(path: str) -> list[str]:
+    return [part for part in path.split(".") if part]
+
+
+def look_up(data: Any, path: Iterable[str]) -> Any:
+    """Follow a path through objects and arrays. None if it leads nowhere."""
+    for part in path:
+        if type(data) is dict:
+            data = data.get(part)
+        elif type(data) is list and 0 <= (index := integer(part)) < len(data):
+            data = data[index]
+        else:
+            return None
+    return data
