@@ -1,0 +1,1 @@
+"""Servers with no flag logic, each run as a process: what the libraries and kernel cost."""

@@ -1,0 +1,138 @@
+"""One change to many subscribers, timed the same way whichever server sends it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from benchmarks import Missing
+from benchmarks.backend import Backend, Style
+from benchmarks.baselines import control
+from benchmarks.flags import Change, Flags
+from benchmarks.load.client import Client, Endpoint
+from benchmarks.load.crowd import Crowd, Timing
+from benchmarks.load.grpc import GROWN, SILENT, Manner
+from benchmarks.load.subscriber import Subscriber
+from benchmarks.process import Process
+from benchmarks.run import Run
+from benchmarks.wire import field
+
+FLAGS = 2000
+SUBSCRIBERS = 1000
+
+
+@dataclass
+class Fanout:
+    """A server, its subscribers, and the way to make it send them a change."""
+
+    flags: Flags
+    crowd: Crowd[Client]
+    prepare: Callable[[Change], Callable[[], None]]
+
+    def once(self, flag_sets: Iterable[str] = ()) -> Timing:
+        change = self.flags.change(flag_sets)
+        timing = self.crowd.await_change(change.marker, self.prepare(change))
+        self.crowd.check(self.flags, change)
+        return timing
+
+    def each(self, rounds: int, *, every: float = 0, flag_sets: Iterable[str] = ()) -> list[Timing]:
+        """Time `rounds` changes, `every` so many seconds, after one to warm up."""
+        self.once(flag_sets)
+        timings = []
+        with self.crowd.server.measured():
+            started = time.perf_counter()
+            for number in range(rounds):
+                self.crowd.idle_until(started + number * every)
+                timings.append(self.once(flag_sets))
+        return timings
+
+    def median(self, rounds: int, *, flag_sets: Iterable[str] = ()) -> Timing:
+        return Timing.median(self.each(rounds, flag_sets=flag_sets))
+
+
+def endpoint(run: Run, server: Process, tls: bool) -> Endpoint:
+    return Endpoint(server.port, run.servers.certificates.for_grpc if tls else None)
+
+
+@contextlib.contextmanager
+def relay(
+    run: Run, flags: Flags, *, style: Style = "deltas", tls: bool = False, **settings: object
+) -> Iterator[Fanout]:
+    """A relay below a backend, with no subscribers yet."""
+    with (
+        Backend(flags, style) as backend,
+        run.servers.relay(backend, tls=tls, **settings) as server,  # type: ignore[arg-type]
+        Crowd[Client](server) as crowd,
+    ):
+        yield Fanout(flags, crowd, backend.prepare)
+
+
+def subscribe(
+    run: Run,
+    fanout: Fanout,
+    count: int = SUBSCRIBERS,
+    *,
+    deltas: bool,
+    manner: Manner = GROWN,
+    tls: bool = False,
+) -> Timing:
+    address = endpoint(run, fanout.crowd.server, tls)
+    timing = fanout.crowd.join(count, lambda _: Subscriber(address, deltas=deltas, manner=manner))
+    fanout.crowd.check(fanout.flags)
+    return timing
+
+
+def of_relay(
+    run: Run, *, deltas: bool, manner: Manner = GROWN, tls: bool = False, style: Style = "deltas"
+) -> Timing:
+    with relay(run, Flags(FLAGS), style=style, tls=tls) as fanout:
+        subscribe(run, fanout, deltas=deltas, manner=manner, tls=tls)
+        return fanout.median(_rounds(run, deltas))
+
+
+def of_grpcio(run: Run, *, deltas: bool, manner: Manner = GROWN, tls: bool = False) -> Timing:
+    return _of_baseline(run, "grpcio_fanout", deltas, manner, tls)
+
+
+def of_send_loop(run: Run, *, deltas: bool) -> Timing:
+    return _of_baseline(run, "send_loop", deltas, SILENT, tls=False)
+
+
+@cache
+def of_flagd(run: Run, *, tls: bool = False) -> tuple[Timing, Timing]:
+    """Its subscribers' joining, and a change. They take so long that each is timed once a run."""
+    if run.quick:
+        raise Missing("flagd's fan-out is too slow for a quick run")
+    flags = Flags(FLAGS)
+    with (
+        Backend(flags) as backend,
+        run.servers.flagd(backend, tls=tls) as server,
+        Crowd[Client](server) as crowd,
+    ):
+        fanout = Fanout(flags, crowd, backend.prepare)
+        return subscribe(run, fanout, deltas=False, tls=tls), fanout.once()
+
+
+def _of_baseline(run: Run, module: str, deltas: bool, manner: Manner, tls: bool) -> Timing:
+    flags = Flags(FLAGS)
+    revision = 1
+    first = flags.snapshot() + (field(5, revision) if deltas else b"")
+
+    def prepare(change: Change) -> Callable[[], None]:
+        nonlocal revision
+        revision += 1
+        message = flags.delta(change) + field(5, revision) if deltas else flags.snapshot()
+        return control.hand_over(server, message)
+
+    with (
+        run.servers.fanout_baseline(module, first, tls=tls) as server,
+        Crowd[Client](server) as crowd,
+    ):
+        fanout = Fanout(flags, crowd, prepare)
+        subscribe(run, fanout, deltas=deltas, manner=manner, tls=tls)
+        return fanout.median(_rounds(run, deltas))
+
+
+def _rounds(run: Run, deltas: bool) -> int:
+    return run.rounds(41 if deltas else 9)

@@ -1,0 +1,38 @@
+"""A subscriber to flagd.sync.v1: a stock provider, or one that opts in to deltas."""
+
+import msgspec
+
+from benchmarks import Failure
+from benchmarks.load.client import Endpoint
+from benchmarks.load.grpc import GROWN, GrpcClient, Manner
+from benchmarks.wire import SYNC_FLAGS, Fields, field
+
+
+class _Document(msgspec.Struct):
+    flags: dict[str, msgspec.Raw]
+
+
+class Subscriber(GrpcClient):
+    def __init__(
+        self, endpoint: Endpoint, *, deltas: bool, manner: Manner = GROWN, selector: str = ""
+    ) -> None:
+        self.selector = selector
+        self._deltas = deltas
+        self._messages = 0
+        request = field(2, selector) + (field(3, True) if deltas else b"")
+        super().__init__(endpoint, manner, SYNC_FLAGS, request)
+
+    def deliver(self, size: int, message: bytes) -> None:
+        self._messages += 1
+        super().deliver(size, message)
+
+    def flags_in(self, message: bytes) -> dict[str, bytes]:
+        response = Fields(message)
+        revision = self._messages if self._deltas else 0
+        if response.numbers[5] != revision:
+            raise Failure(f"got revision {response.numbers[5]} where {revision} was due")
+        if response.numbers[3]:
+            ops = [Fields(op) for op in response.repeated[4]]
+            return {op[2].decode(): op[4] for op in ops}
+        document = msgspec.json.decode(response[1], type=_Document)
+        return {key: bytes(flag) for key, flag in document.flags.items()}

@@ -1,0 +1,81 @@
+"""`GET /v1/flags`: against nginx serving the same bytes, and with a key against without."""
+
+import hashlib
+
+from benchmarks.backend import Backend
+from benchmarks.flags import Flags
+from benchmarks.load.http import Rate, Request, fetch, rate
+from benchmarks.process import Process
+from benchmarks.report import Table
+from benchmarks.run import Run, if_installed
+
+PATH = "/v1/flags"
+FLAGS = 490  # About 100 kB.
+
+
+def request_for(server: Process, status: int, headers: dict[str, str]) -> Request:
+    if status == 304:
+        etag = fetch(server.port, Request(PATH, headers=headers)).headers["ETag"]
+        headers = headers | {"If-None-Match": etag}
+    return Request(PATH, headers=headers)
+
+
+def _poll(run: Run, server: Process, status: int, headers: dict[str, str]) -> Rate:
+    return rate(server, request_for(server, status, headers), run.load_secs, expect=status)
+
+
+def http(run: Run, table: Table) -> None:
+    """Polling /v1/flags, 100 kB"""
+    targets = {200: 0.5, 304: 0.25}
+    ours = {}
+    with Backend(Flags(FLAGS)) as backend, run.servers.relay(backend) as relay:
+        body = fetch(relay.port, Request(PATH)).body
+        for status in targets:
+            ours[status] = _poll(run, relay, status, {})
+            table.figures[f"relay, {status}"] = ours[status].figures()
+            unique = _poll(run, relay, status, {"X-Request-Id": "%d"})
+            table.figures[f"relay, {status}, no request repeats"] = unique.figures()
+    with if_installed(table), run.servers.nginx(PATH, body) as nginx:
+        for status, target in targets.items():
+            theirs = _poll(run, nginx, status, {})
+            table.figures[f"nginx, {status}"] = theirs.figures()
+            share = ours[status].per_second / theirs.per_second
+            table.at_least(f"{status}s, against nginx's rate", share, target)
+            table.compare(
+                f"{status}s for the same CPU, against nginx", theirs.cpu / ours[status].cpu
+            )
+
+
+def keys(run: Run, table: Table) -> None:
+    """Polling /v1/flags with a key, among 100 clients"""
+    secrets = [f"bench-key-{number:040}" for number in range(100)]
+    clients = [
+        {
+            "id": f"app-{number}",
+            "role": "sdk",
+            "key_sha256": hashlib.sha256(key.encode()).hexdigest(),
+        }
+        for number, key in enumerate(secrets)
+    ]
+    bearer = {"Authorization": f"Bearer {secrets[-1]}"}
+    flags = Flags(FLAGS)
+    with (
+        Backend(flags) as backend,
+        run.servers.relay(backend) as open_relay,
+        run.servers.relay(backend, clients=clients) as closed_relay,
+    ):
+        fetch(closed_relay.port, Request(PATH), expect=401)
+        for status in (200, 304):
+            # In turns, since the difference is smaller than the machine's drift.
+            pairs = [
+                [
+                    rate(relay, request_for(relay, status, headers), 1, expect=status)
+                    for relay, headers in ((open_relay, {}), (closed_relay, bearer))
+                ]
+                for _ in range(run.load_secs)
+            ]
+            without, with_key = map(Rate.median, zip(*pairs, strict=True))
+            table.figures[f"{status}, no key needed"] = without.figures()
+            table.figures[f"{status}, with a key"] = with_key.figures()
+            cost = 100 * (1 - with_key.per_second / without.per_second)
+            table.at_most(f"Rate of {status}s lost to the key", cost, 10, "%")
