@@ -1,0 +1,276 @@
+"""The server's side of gRPC: each call runs its handler in a task of its own.
+
+A handler that returns ends its call with OK, and one that raises GRPCError with that status.
+A reset, the call's deadline and the loss of the connection cancel it.
+"""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Literal
+
+import trio
+from grpclib.const import Status
+from grpclib.exceptions import GRPCError
+from grpclib.metadata import decode_timeout, encode_grpc_message
+from h2.errors import ErrorCodes
+from h2.events import DataReceived, Event, RequestReceived, StreamReset
+from h2.exceptions import ProtocolError
+
+from relay.net.h2_insides import MAX_STREAMS
+from relay.net.headers import decode_headers, encode_headers
+from relay.net.http import MAX_HEAD_BYTES
+from relay.net.http2 import Connection, Stream
+from relay.net.link import Link
+from relay.net.peer import Peer
+from relay.net.status import stalled, verdict
+from relay.net.tasks import wait_sent
+
+type GrpcHandler = Callable[[Call], Awaitable[None]]
+
+MAX_MESSAGE_BYTES = 1024 * 1024
+MAX_UNREAD_BYTES = 16 * MAX_MESSAGE_BYTES  # In all of a connection's calls together.
+MAX_STATUS_CHARS = 500  # Even percent-encoded, this fits the 8 KiB that clients allow trailers.
+DEADLINE_SLACK_SECS = 1.5  # A client's own timer runs ahead by the latency and its rounding up.
+
+# A reset costs the client nothing and us a call's set-up. A proxy may drop all its calls at once.
+RESET_BURST = MAX_STREAMS + 200
+RESETS_PER_SEC = 200
+
+_RESPONSE = [
+    (b":status", b"200"),
+    (b"content-type", b"application/grpc"),
+    (b"grpc-accept-encoding", b"gzip"),
+]
+
+
+class Call(Stream):
+    """One call, as its handler sees it. It is an `Outlet`."""
+
+    _connection: GrpcConnection
+
+    def __init__(self, connection: GrpcConnection, request: RequestReceived) -> None:
+        super().__init__(connection, request.stream_id, MAX_MESSAGE_BYTES)
+        self.headers = decode_headers(request.headers, join=False)
+        self.path = self.headers.get(":path", "")
+        self.peer = connection.peer
+        self.response_headers: list[tuple[str, str]] = []
+        """Sent with the first message, or with the status if there is none."""
+        self._cut_off = False
+        self._due_from = math.inf
+        self._answered = False
+        self._truncated = False
+        self._scope = trio.CancelScope()
+        self._oversized = (
+            sum(len(name) + len(value) for name, value in request.headers) > MAX_HEAD_BYTES
+        )
+
+    @property
+    def outcome(self) -> Literal["deadline_exceeded", "client_disconnect"] | None:
+        """Why the handler was cancelled, if the call is to blame."""
+        if self._cut_off:
+            return "client_disconnect"
+        return "deadline_exceeded" if self._scope.cancel_called else None
+
+    async def receive(self) -> bytes | None:
+        """Return the next message, or None once the client has ended its side."""
+        message = await self._next_message()
+        if message is None:
+            await trio.lowlevel.checkpoint_if_cancelled()  # A lost client has not ended its side.
+            if self._inbox:
+                raise GRPCError(Status.INTERNAL, "the request ends in the middle of a message")
+        return message
+
+    def send_nowait(self, *parts: bytes) -> None:
+        if self._sending:
+            if not self._answered:
+                self._connection.machine.send_headers(self.id, self._head())
+                self._answered = True
+            self._connection.send_message(self, parts)
+
+    async def send(self, *parts: bytes) -> None:
+        """Send one message and wait until it has gone. Raise GRPCError if the client stalls."""
+        self.send_nowait(*parts)
+        await trio.lowlevel.checkpoint()
+        await self._wait_sent()
+
+    def abandon(self) -> None:
+        """Drop whatever is unsent, so that the status does not wait behind it."""
+        self._truncated = self._truncated or self._queued > 0
+        self._stop_sending()
+
+    async def _wait_sent(self) -> None:
+        if not await wait_sent(lambda: self.unsent, self._sent, self._connection.stall_secs):
+            self.abandon()
+            raise stalled()
+
+    def _head(self) -> list[tuple[bytes, bytes]]:
+        return _RESPONSE + encode_headers(self.response_headers)
+
+    def _disconnect(self) -> None:
+        # A client resets a call at its deadline, a moment before our own timer would fire.
+        if not self._scope.cancel_called:
+            self._cut_off = trio.current_time() < self._due_from
+        self._stop_sending()
+        self._scope.cancel()
+
+    async def _run(self, handler: GrpcHandler) -> None:
+        error = None
+        try:
+            with self._scope:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                try:
+                    self._admit()
+                    await handler(self)
+                except Exception as raised:
+                    error = verdict(raised, repr(self.path))
+                self.on_ready = None
+                await self._wait_sent()
+        except Exception as raised:  # A stall, or a failure in the handler's clean-up.
+            error = error or verdict(raised, repr(self.path))
+        if error is None and self._scope.cancelled_caught:
+            error = GRPCError(Status.DEADLINE_EXCEEDED, "the call's deadline has passed")
+        if error is None and self._truncated:
+            error = stalled()
+        self._finish(error or GRPCError(Status.OK))
+
+    def _admit(self) -> None:
+        if self._oversized:
+            raise GRPCError(
+                Status.RESOURCE_EXHAUSTED, f"the metadata is over {MAX_HEAD_BYTES} bytes"
+            )
+        if timeout := self.headers.get("grpc-timeout"):
+            try:
+                secs = decode_timeout(timeout)
+                self._scope.deadline = trio.current_time() + secs
+                self._due_from = self._scope.deadline - min(DEADLINE_SLACK_SECS, secs / 10)
+            except ValueError, OverflowError:
+                raise GRPCError(Status.INTERNAL, "the grpc-timeout is malformed") from None
+
+    def _finish(self, error: GRPCError) -> None:
+        self.on_ready = None
+        self._stop_sending()
+        self._stop_receiving()
+        connection = self._connection
+        if connection.is_open(self.id):
+            trailers = [] if self._answered else self._head()
+            trailers.append((b"grpc-status", b"%d" % error.status.value))
+            if error.message:
+                text = error.message[:MAX_STATUS_CHARS].encode(errors="replace").decode()
+                trailers.append((b"grpc-message", encode_grpc_message(text).encode()))
+            connection.machine.send_headers(self.id, trailers, end_stream=True)
+            connection.reset(self.id, ErrorCodes.NO_ERROR)  # If the client is still sending.
+            connection.flush()
+
+
+class GrpcConnection(Connection[Call]):
+    """One client's HTTP/2 connection."""
+
+    def __init__(
+        self, link: Link, peer: Peer, handler: GrpcHandler, *, idle_secs: float, stall_secs: float
+    ) -> None:
+        super().__init__(link, client=False)
+        self.peer = peer
+        self.stall_secs = stall_secs
+        self._idle_secs = idle_secs
+        self._handler = handler
+        self._nursery: trio.Nursery
+        self._draining = False
+        self._resets_paid_at = -math.inf  # When the resets so far are worked off.
+        self._unread_at_most = 0
+
+    async def serve(self) -> None:
+        """Serve calls until the client leaves, breaks the protocol, or is idle for too long."""
+        self._start_idling()
+        async with trio.open_nursery() as self._nursery:
+            try:
+                await self.link.feed(self.on_bytes)
+                self.machine.go_away()
+            except TimeoutError:
+                self.machine.go_away(reason=b"idle")
+            except OSError, ProtocolError:
+                pass  # For a ProtocolError, a GOAWAY that names it has gone out.
+            self.stop()
+
+    def stop(self, error: Exception | None = None) -> None:
+        for call in self.streams.values():
+            call._disconnect()
+        self.close()
+
+    def drain(self) -> None:
+        """End the connection gracefully as soon as it has served a call and has none left."""
+        self._draining = True
+        if not self.streams:
+            self._start_idling()
+
+    def on_event(self, event: Event) -> None:
+        match event:
+            case RequestReceived():
+                self._begin(event)
+            case StreamReset(stream_id=stream_id) if stream_id in self.streams:
+                self.streams[stream_id]._disconnect()
+                self._count_reset()
+            case DataReceived():
+                super().on_event(event)
+                self._count_unread(len(event.data))
+            case _:
+                super().on_event(event)
+
+    def _begin(self, request: RequestReceived) -> None:
+        stream_id = request.stream_id
+        if len(self.streams) >= MAX_STREAMS or not self.is_open(stream_id):
+            self.reset(stream_id, ErrorCodes.REFUSED_STREAM)
+            self._count_reset()
+            return
+        call = Call(self, request)
+        if not call.headers.get("content-type", "").startswith("application/grpc"):
+            self._refuse(stream_id, b"415")
+        elif call.headers[":method"] != "POST":
+            self._refuse(stream_id, b"405")
+        else:
+            self.streams[stream_id] = call
+            self.link.deadline = math.inf
+            self._nursery.start_soon(self._run, call, name="gRPC call")
+
+    def _refuse(self, stream_id: int, http_status: bytes) -> None:
+        hint = b"HTTP/2 on this port is for gRPC; use HTTP/1.1 for anything else"
+        headers = [(b":status", http_status), (b"grpc-status", b"13"), (b"grpc-message", hint)]
+        self.machine.send_headers(stream_id, headers, end_stream=True)
+        self.reset(stream_id, ErrorCodes.NO_ERROR)
+
+    async def _run(self, call: Call) -> None:
+        try:
+            await call._run(self._handler)
+        finally:
+            del self.streams[call.id]
+        if not self.streams:
+            self._start_idling()
+
+    def _on_drained(self) -> None:
+        super()._on_drained()
+        if not self.streams:
+            self._start_idling()
+
+    def _start_idling(self) -> None:
+        if self.link.unsent:
+            self.link.deadline = trio.current_time() + self.stall_secs
+        elif self._draining and self.machine.highest_inbound_stream_id:
+            self.link.end()
+        else:
+            self.link.deadline = trio.current_time() + self._idle_secs
+
+    def _count_reset(self) -> None:
+        now = trio.current_time()
+        self._resets_paid_at = max(now, self._resets_paid_at) + 1 / RESETS_PER_SEC
+        if self._resets_paid_at - now > RESET_BURST / RESETS_PER_SEC:
+            self._calm_down("too many streams were reset")
+
+    def _count_unread(self, size: int) -> None:
+        self._unread_at_most += size
+        if self._unread_at_most > MAX_UNREAD_BYTES:  # Only now is an exact count worth its cost.
+            self._unread_at_most = sum(len(call._inbox) for call in self.streams.values())
+            if self._unread_at_most > MAX_UNREAD_BYTES:
+                self._calm_down(f"unread requests are over {MAX_UNREAD_BYTES} bytes")
+
+    def _calm_down(self, reason: str) -> None:
+        self.machine.go_away(ErrorCodes.ENHANCE_YOUR_CALM, reason.encode())
+        raise ProtocolError(reason)

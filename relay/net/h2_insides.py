@@ -1,0 +1,150 @@
+"""Every reach into h2's insides, in one place.
+
+h2 remains the protocol's state machine. This subclass mends what does not suit long-lived gRPC
+streams, and lets the busiest frames pass around it while keeping its books. The tests hold it to
+the behaviour of an unmodified h2.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import hpack
+from h2.config import H2Configuration
+from h2.connection import ConnectionState, H2Connection
+from h2.errors import ErrorCodes
+from h2.events import ConnectionTerminated, Event
+from h2.exceptions import FrameTooLargeError
+from h2.settings import SettingCodes, Settings
+from hyperframe.frame import Frame, GoAwayFrame
+
+from relay.net.http import MAX_HEAD_BYTES
+
+FRAME_HEADER = struct.Struct(">IBI")  # Length and type in one word; flags; stream.
+MAX_STREAMS = 1000  # Per connection. Proxies put many subscribers on one.
+SERVER_WINDOW = 65_535  # The protocol's default. Requests are small.
+CLIENT_WINDOW = 16 * 1024 * 1024  # Lets a snapshot cross an ocean at 100 MB/s.
+
+_MAX_WINDOW = 2**31 - 1
+_SMALL_FRAME = struct.Struct(">IBII")  # A frame's header and the first word of its payload.
+_PING, _WINDOW_UPDATE = 8 << 8 | 0x6, 4 << 8 | 0x8  # Each with its only valid length.
+_PING_ACK = FRAME_HEADER.pack(_PING, 0x1, 0)
+
+
+def _settings(*, client: bool, max_streams: int) -> Settings:
+    values = {
+        SettingCodes.ENABLE_PUSH: 0,
+        SettingCodes.MAX_CONCURRENT_STREAMS: max_streams,
+        SettingCodes.INITIAL_WINDOW_SIZE: CLIENT_WINDOW if client else SERVER_WINDOW,
+        SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEAD_BYTES,
+    }
+    return Settings(client, values)
+
+
+# Our settings never change, so connections share them, which saves each 5 kB. h2 ends the whole
+# connection for one stream too many, so it is told of no limit and the server refuses the stream.
+_ANNOUNCED = {side: _settings(client=side, max_streams=MAX_STREAMS) for side in (False, True)}
+_ENFORCED = {side: _settings(client=side, max_streams=2**31) for side in (False, True)}
+_CONFIG = {side: H2Configuration(client_side=side) for side in (False, True)}
+
+
+class _Values(list[int]):
+    """Stands in for the deque that h2 keeps for each setting, at a tenth of its size."""
+
+    __slots__ = ()
+
+    def popleft(self) -> int:
+        return self.pop(0)
+
+
+class _PlainEncoder(hpack.Encoder):
+    """Huffman coding in Python doubles the cost of a reply's headers, to save a few bytes."""
+
+    def encode(self, headers: Iterable[Any], huffman: bool = False) -> bytes:
+        return super().encode(headers, huffman)
+
+
+class Machine(H2Connection):
+    MAX_CLOSED_STREAMS = 2 * MAX_STREAMS  # The default takes 8 MB on a busy connection.
+
+    def __init__(self, *, client: bool) -> None:
+        super().__init__(_CONFIG[client])
+        self.encoder = _PlainEncoder()
+        remote: dict[Any, Any] = self.remote_settings._settings
+        remote.update({code: _Values(values) for code, values in remote.items()})
+        self.local_settings = _ANNOUNCED[client]
+        self.initiate_connection()
+        self.local_settings = _ENFORCED[client]
+        if client:
+            self.increment_flow_control_window(CLIENT_WINDOW - self.inbound_flow_control_window)
+
+    @property
+    def output_bytes(self) -> int:
+        return len(self._data_to_send)
+
+    def receive(self, data: bytes) -> list[Event]:
+        """Like `receive_data`, but leading PINGs and WINDOW_UPDATEs may give no event.
+
+        gRPC clients answer every message with those two. Anything in the least unusual about
+        one, and all that follows it, is left to h2.
+        """
+        parser = self.incoming_buffer
+        at, size = 0, len(data)
+        if not (parser._data or parser._headers_buffer or parser._preamble_len):
+            while at + 13 <= size:
+                kind, flags, stream_id, increment = _SMALL_FRAME.unpack_from(data, at)
+                if kind == _WINDOW_UPDATE:
+                    owner = self.streams.get(stream_id) if stream_id else self
+                    if owner is None or (stream_id and not self.streams[stream_id].open):
+                        break
+                    window = owner.outbound_flow_control_window + increment
+                    if not 0 < increment <= _MAX_WINDOW or window > _MAX_WINDOW:
+                        break
+                    owner.outbound_flow_control_window = window
+                    at += 13
+                elif kind == _PING and not flags and not stream_id and at + 17 <= size:
+                    self._data_to_send += _PING_ACK + data[at + 9 : at + 17]
+                    at += 17
+                else:
+                    break
+            if at == size:
+                return []
+        events = self.receive_data(data[at:])
+        # h2 checks a frame's length only once it holds all of it, which may be 16 MB.
+        if len(parser._data) >= 3 and int.from_bytes(parser._data[:3]) > parser.max_frame_size:
+            self.close_connection(ErrorCodes.FRAME_SIZE_ERROR)
+            raise FrameTooLargeError("a frame is longer than the limit")
+        return events
+
+    def spend(self, stream_id: int, least: int, most: int) -> int:
+        """Debit the send windows for DATA that the caller frames. Return the size, or else 0."""
+        stream = self.streams[stream_id]
+        size = min(most, stream.outbound_flow_control_window, self.outbound_flow_control_window)
+        if size < least:  # A window can be negative, after a change of settings.
+            return 0
+        stream.outbound_flow_control_window -= size
+        self.outbound_flow_control_window -= size
+        return size
+
+    def is_open(self, stream_id: int) -> bool:
+        """Say whether h2 will still make frames for a stream. After an error it makes none."""
+        stream = self.streams.get(stream_id)
+        alive = self.state_machine.state is not ConnectionState.CLOSED
+        return alive and stream is not None and stream.open
+
+    def go_away(self, code: ErrorCodes = ErrorCodes.NO_ERROR, reason: bytes = b"") -> None:
+        """Send GOAWAY. Unlike `close_connection`, this lets the open streams finish."""
+        frame = GoAwayFrame(0, self.highest_inbound_stream_id, code, reason)
+        self._data_to_send += frame.serialize()
+
+    def release(self) -> None:
+        """Break h2's reference cycle, so that its memory is freed with no garbage collection."""
+        self._frame_dispatch_table.clear()
+
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[Event]]:
+        # h2 would refuse every later frame, but a graceful GOAWAY is followed by many.
+        event = ConnectionTerminated()
+        event.error_code = frame.error_code
+        event.last_stream_id = frame.last_stream_id
+        event.additional_data = frame.additional_data
+        return [], [event]

@@ -1,0 +1,144 @@
+"""One client's HTTP/1.1 connection: requests in order, each through the handler.
+
+Pollers repeat the same bytes, so the last request is remembered as parsed. The handler still
+sees every one. Waiting for a request is always a checkpoint, so no client can starve another.
+"""
+
+import logging
+import math
+
+import trio
+
+from relay.net.headers import has_token
+from relay.net.http import EventStream, HttpHandler, Request, Response, Upgrade
+from relay.net.http_request import BadRequest, Parsed, read_request
+from relay.net.http_response import BODILESS, last_words, plain_text, render_head
+from relay.net.link import Link
+from relay.net.link_outlet import ChunkOutlet, LinkOutlet
+from relay.net.peer import Peer
+from relay.net.tasks import background
+
+logger = logging.getLogger(__name__)
+
+
+class HttpConnection:
+    def __init__(
+        self, link: Link, peer: Peer, handler: HttpHandler, *, idle_secs: float, stall_secs: float
+    ) -> None:
+        self._link = link
+        self._peer = peer
+        self._handler = handler
+        self._idle_secs = idle_secs
+        self._stall_secs = stall_secs
+        self._draining = False
+
+    def drain(self) -> None:
+        """Close after the next response."""
+        self._draining = True
+
+    async def serve(self) -> None:
+        """Serve until either side is done. Raise OSError if the link fails or times out."""
+        link = self._link
+        last: Parsed | None = None
+        while data := await link.receive():
+            if last is None or data != last.raw:
+                if not (data := data.lstrip(b"\r\n")):  # Old clients send a blank line too many.
+                    continue
+                try:
+                    last = await self._read(data, last)
+                except BadRequest as error:
+                    link.write(last_words(error.status, str(error)))
+                    return
+            link.deadline = math.inf
+            request = last.request
+            try:
+                answer = await self._handler(request)
+                if isinstance(answer, Upgrade):
+                    answer = _refuse_upgrade(request) or answer
+                close = self._draining or not last.keep_alive
+                if isinstance(answer, Response):
+                    self._respond(request, answer, close)
+            except Exception:
+                logger.exception("the handler of %s %r failed", request.method, request.path)
+                answer, close = plain_text(500, "internal error; see the server's log"), True
+                self._respond(request, answer, close)
+            if not isinstance(answer, Response):
+                await self._take_over(last, answer)
+                return
+            del answer, request  # An idle connection must not keep old bodies alive.
+            if last.raw is None:
+                last = _FORGOTTEN
+            if link.unsent:
+                await link.flush(self._stall_secs)
+            if close:
+                return
+            link.deadline = trio.current_time() + self._idle_secs
+
+    async def _read(self, data: bytes, last: Parsed | None) -> Parsed:
+        link = self._link
+        if last is not None:
+            if last.raw is not None and data.startswith(last.raw):  # Pipelined.
+                link.unread(data[len(last.raw) :])
+                return last
+            link.deadline = trio.current_time() + self._stall_secs
+        try:
+            return await read_request(link, data, self._peer)
+        except TimeoutError:
+            raise BadRequest(408, "the request took too long to arrive") from None
+
+    def _respond(self, request: Request, response: Response, close: bool) -> None:
+        status, body = response.status, response.body
+        head = render_head(status, response.headers, len(body), close=close)
+        if not body or status in BODILESS or request.method == "HEAD":
+            self._link.write(head)
+        else:
+            self._link.write_all([head, body], len(head) + len(body))
+
+    async def _take_over(self, parsed: Parsed, takeover: EventStream | Upgrade) -> None:
+        if isinstance(takeover, EventStream):
+            await self._stream_events(parsed, takeover)
+        else:
+            from relay.net.websocket import serve_websocket  # Slow to import, and often unused.
+
+            await serve_websocket(self._link, parsed.request, takeover, self._stall_secs)
+
+    async def _stream_events(self, parsed: Parsed, stream: EventStream) -> None:
+        link = self._link
+        headers = list(stream.headers)
+        if not any(name.lower() == "content-type" for name, _ in headers):
+            headers.append(("Content-Type", "text/event-stream"))
+        if parsed.modern:  # nginx speaks HTTP/1.0 to its upstreams unless told otherwise.
+            headers.append(("Transfer-Encoding", "chunked"))
+        link.write(render_head(200, headers, None, close=True))
+        if parsed.request.method == "HEAD":
+            return
+        outlet = ChunkOutlet(link) if parsed.modern else LinkOutlet(link)
+        async with background() as nursery:
+            link.on_lost = nursery.cancel_scope.cancel
+            nursery.start_soon(link.feed, lambda _: False)  # Only to notice a hang-up.
+            try:
+                await stream.run(outlet)
+                abandoned = outlet.abandoned
+            finally:
+                outlet.abandon()
+            if not abandoned:
+                if parsed.modern:
+                    link.write(b"0\r\n\r\n")
+                await link.flush(self._stall_secs)
+
+
+_FORGOTTEN = Parsed(Request("", "", "", {}, b"", Peer("")), modern=True, keep_alive=True, raw=None)
+
+
+def _refuse_upgrade(request: Request) -> Response | None:
+    header = request.headers.get
+    if (
+        request.method == "GET"
+        and has_token(header("connection", ""), "upgrade")
+        and has_token(header("upgrade", ""), "websocket")
+        and header("sec-websocket-version") == "13"
+        and header("sec-websocket-key")
+    ):
+        return None
+    offer = [("Upgrade", "websocket"), ("Connection", "Upgrade"), ("Sec-WebSocket-Version", "13")]
+    return plain_text(426, "this path speaks only WebSocket", offer)

@@ -1,0 +1,54 @@
+"""Small tools for waiting, and for background tasks that the caller need not know of."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import trio
+
+# A reader that takes less than this in a whole stall period only pretends to read.
+MIN_PROGRESS_BYTES = 64 * 1024
+
+
+class Bell:
+    """An event that can be set again and again, and that holds nothing while nobody waits."""
+
+    __slots__ = ("_event",)
+
+    def __init__(self) -> None:
+        self._event: trio.Event | None = None
+
+    def ring(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        if self._event is None:
+            self._event = trio.Event()
+        await self._event.wait()
+
+
+async def wait_sent(unsent: Callable[[], int], sent: Bell, stall_secs: float) -> bool:
+    """Wait until nothing is unsent. Return False if the peer stalls first."""
+    while before := unsent():
+        with trio.move_on_after(stall_secs):
+            await sent.wait()
+            continue
+        if unsent() > max(0, before - MIN_PROGRESS_BYTES):
+            return False
+    return True
+
+
+@asynccontextmanager
+async def background() -> AsyncIterator[trio.Nursery]:
+    """Open a nursery whose tasks end with the block, and which does not wrap a lone error."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            nursery.cancel_scope.cancel()
+        return
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        lone = group.exceptions[0]
+    raise lone  # Out here, so that the group does not become its context.
