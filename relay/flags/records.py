@@ -4,10 +4,14 @@ A clear is a write like any other and is kept, so that absence never has to mean
 that has lost its disk cannot undo a kill by knowing nothing of it.
 """
 
+from collections.abc import Container
+
 import msgspec
 
 from relay.flags.flag import canonical
 from relay.flags.vespa import FlagData, OverrideId
+
+_REMEMBERED_WRITES = 16  # More than one override gets between two failovers.
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -15,11 +19,13 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
 
     key: str
     flag_set: str | None
-    stamp: int
+    stamp: int = 0
     """Microseconds since 1970, or just past the write before it if the clock was behind."""
     data: FlagData | None = None
     """None is a clear."""
     author: str = ""
+    earlier: tuple[int, ...] = ()
+    """The stamps of the writes that it replaced, newest first."""
 
     @property
     def id(self) -> OverrideId:
@@ -28,6 +34,10 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     @property
     def deadline(self) -> float | None:
         return self.data.expires_at.timestamp() if self.data and self.data.expires_at else None
+
+    def followed_by(self, stamp: int, data: FlagData | None, author: str) -> Record:
+        earlier = (self.stamp, *self.earlier)[:_REMEMBERED_WRITES] if self.stamp else ()
+        return Record(self.key, self.flag_set, stamp, data, author, earlier)
 
     def supersedes(self, held: Record | None) -> bool:
         if held is None or self.stamp != held.stamp:
@@ -63,5 +73,26 @@ class Published(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel")
     def id(self) -> OverrideId:
         return self.flag_set, self.key
 
-    def supersedes(self, held: Published | None) -> bool:
-        return held is None or self.stamps > held.stamps
+    def without(self, stamps: Container[int]) -> Published:
+        return Published(
+            self.key,
+            self.flag_set,
+            tuple(stamp for stamp in self.stamps if stamp not in stamps),
+            tuple(layer for layer in self.layers if layer.stamp not in stamps),
+        )
+
+
+class Inherited(msgspec.Struct, frozen=True):
+    """The newest that any parent has sent for one override."""
+
+    published: Published
+    link: str
+    serial: int
+    """How many this node has taken for the override."""
+
+    @property
+    def id(self) -> OverrideId:
+        return self.published.id
+
+    def supersedes(self, held: Inherited | None) -> bool:
+        return held is None or self.serial > held.serial

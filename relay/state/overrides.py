@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from relay.flags.flag import Flag
 from relay.flags.overriding import made_up, misfit, overridden
-from relay.flags.records import Layer, Published, Record
+from relay.flags.records import Inherited, Layer, Published, Record
 from relay.flags.vespa import FlagData, OverrideId, describe
 from relay.state.table import Table
 
@@ -54,7 +54,8 @@ class Overrides:
         """`on_change` is called at once with the keys whose overrides changed, for any reason."""
         self.emergency = Table[Record](self._refresh)
         self.stored = Table[Record](self._refresh)
-        self.inherited = Table[Published](self._refresh)
+        self.inherited = Table[Inherited](self._refresh)
+        self._own = self.emergency, self.stored
         self.clock = clock
         self._on_change = on_change
         self._published: dict[str, tuple[Published, ...]] = {}
@@ -77,15 +78,20 @@ class Overrides:
 
     def inherit(self, link: str, records: Iterable[Published]) -> None:
         """Merge what a parent sent. All parents share one table, so any can clear any kill."""
-        news = list(filter(self.inherited.is_news, records))
-        for published in news:
-            change = "overrides" if published.layers else "has cleared the override of"
-            logger.info("%s %s %s", link, change, describe(published.id))
+        news = []
+        for sent in records:
+            held, echoes = self.inherited.get(sent.id), self._own_writes(sent.id)
+            if sent.without(echoes).stamps > (
+                held.published.without(echoes).stamps if held else ()
+            ):
+                news.append(Inherited(sent.without(echoes), link, held.serial + 1 if held else 1))
+                change = "overrides" if sent.layers else "has no override of"
+                logger.info("%s now %s %s", link, change, describe(sent.id))
         self.inherited.merge(news)
 
     def next_stamp(self, key: str) -> int:
-        """A stamp for a write to `key` that beats all those known, whatever the clock says."""
-        known = (stamp + 1 for published in self.published(key) for stamp in published.stamps)
+        """A stamp for a write to `key` that beats this node's last, whatever the clock says."""
+        known = (record.stamp + 1 for table in self._own for record in table.with_key(key))
         return max([int(self.clock() * 1_000_000), *known])
 
     def live(self, record: Record | None) -> FlagData | None:
@@ -155,22 +161,32 @@ class Overrides:
             self._on_change(keys)
 
     def _stacks(self, key: str) -> Iterator[Published]:
-        own = self.emergency, self.stored
-        sets = {entry.flag_set for table in own for entry in table.with_key(key)}
-        sets |= {entry.flag_set for entry in self.inherited.with_key(key)}
+        sets = {record.flag_set for table in self._own for record in table.with_key(key)}
+        sets |= {entry.published.flag_set for entry in self.inherited.with_key(key)}
         for flag_set in sorted(sets, key=lambda name: (name is not None, name)):
             stamps, layers = [], []
-            for rank, table in enumerate(own):
+            for rank, table in enumerate(self._own):
                 if record := table.get((flag_set, key)):
                     stamps.append(record.stamp)
                     if record.data:
                         data = replace(record.data, reason=None)
                         layers.append(Layer(rank, record.stamp, data, record.deadline))
-            if above := self.inherited.get((flag_set, key)):
+            if entry := self.inherited.get((flag_set, key)):
+                above = entry.published.without(self._own_writes(entry.id))
                 stamps += above.stamps
-                layers += (replace(layer, rank=layer.rank + len(own)) for layer in above.layers)
+                layers += (
+                    replace(layer, rank=layer.rank + len(self._own)) for layer in above.layers
+                )
             live = tuple(layer for layer in layers if not self._is_past(layer.deadline))
             yield Published(key, flag_set, tuple(sorted(stamps, reverse=True)), live)
+
+    def _own_writes(self, override_id: OverrideId) -> set[int]:
+        """Replicas that fall back on each other hear their own writes from above.
+
+        Those must not count as inherited, or no clear at this level could end them.
+        """
+        records = filter(None, (table.get(override_id) for table in self._own))
+        return {stamp for record in records for stamp in (record.stamp, *record.earlier)}
 
     def _is_past(self, deadline: float | None) -> bool:
         return deadline is not None and deadline <= self.clock()

@@ -42,14 +42,15 @@ class DiskStore:
         flag_set, key = override_id
         overrides = self._overrides
         async with self._writing:
-            record = Record(key, flag_set, overrides.next_stamp(key), data, author)
+            held = overrides.stored.get(override_id) or Record(key, flag_set)
+            record = held.followed_by(overrides.next_stamp(key), data, author)
             # Once it is on disk it must come into force, though the caller may have gone.
             with trio.CancelScope(shield=True):
                 try:
                     await self._journal.save([record])
                 except OSError as error:
                     raise StoreUnavailable(self._journal.problem) from error
-            before = overrides.live(overrides.stored.get(override_id))
+            before = overrides.live(held)
             overrides.stored.merge([record])
             await self._audit.add(
                 "store", override_id, before=before, after=data, author=author, reason=reason

@@ -71,7 +71,9 @@ class EmergencyFile:
         # A key's entries share a stamp, so that their order does not depend on past edits.
         stamps = {key: self._overrides.next_stamp(key) for _, key in changed}
         table.merge(
-            Record(key, flag_set, stamps[key], wanted.get((flag_set, key)), self.path.name)
+            (table.get((flag_set, key)) or Record(key, flag_set)).followed_by(
+                stamps[key], wanted.get((flag_set, key)), self.path.name
+            )
             for flag_set, key in held.keys() | wanted.keys()
             if key in stamps
         )

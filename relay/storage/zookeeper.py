@@ -189,16 +189,16 @@ class ZooKeeperStore:
     def _news_in(self, seen: _Seen, author: str) -> Record | None:
         flag_set, key = override_id = _id_of(seen.name)
         data = None if seen.json is None else _parse(seen.name, seen.json)
-        held = self._overrides.stored.get(override_id) or Record(key, flag_set, stamp=0)
+        held = self._overrides.stored.get(override_id) or Record(key, flag_set)
         if seen.stamp > held.stamp:
-            return Record(key, flag_set, seen.stamp, data, author)
+            return held.followed_by(seen.stamp, data, author)
         if data == held.data:
             return None
         if data:  # Written within a millisecond of the last, or under a leader with a slow clock.
-            return Record(key, flag_set, held.stamp + 1, data, author)
+            return held.followed_by(held.stamp + 1, data, author)
         if self._founded > held.stamp and not seen.stamp:
             return None  # This ZooKeeper never had it. A lost disk is not a clear.
-        return Record(key, flag_set, self._overrides.next_stamp(key), None, author)
+        return held.followed_by(self._overrides.next_stamp(key), None, author)
 
     # What follows blocks, and runs in a thread.
 

@@ -62,7 +62,7 @@ async def test_removing_it_clears_and_restoring_it_kills_again(tmp_path):
     (tmp_path / "flag.db").unlink()
     async with watching(tmp_path) as node:
         assert node.value() is None
-        assert node.overrides.published("checkout")[0].supersedes(kill)
+        assert node.overrides.published("checkout")[0].stamps > kill.stamps
     audit = map(json.loads, (tmp_path / "audit.log").read_text().splitlines())
     assert [entry["action"] for entry in audit] == ["set", "clear", "set", "clear"]
 

@@ -24,8 +24,9 @@ def node(clock=time.time):
 
 def write(overrides, value, flag_set=None, *, layer="stored", **members):
     new = None if value is None else data(value=value, flagSetId=flag_set, **members)
-    record = Record("checkout", flag_set, overrides.next_stamp("checkout"), new)
-    getattr(overrides, layer).merge([record])
+    table = getattr(overrides, layer)
+    held = table.get((flag_set, "checkout")) or Record("checkout", flag_set)
+    table.merge([record := held.followed_by(overrides.next_stamp("checkout"), new, "ana")])
     return record
 
 
@@ -84,6 +85,30 @@ def test_neither_failover_nor_a_lost_disk_undoes_a_kill_but_a_clear_does():
     connect(empty, child)
     connect(first, child)
     assert front_value(child) is None
+
+
+@pytest.mark.parametrize("layer", ["stored", "emergency"])
+def test_replicas_that_fell_back_on_each_other_can_still_clear_their_own_kill(layer):
+    one, other = node(), node()
+    for _ in range(3):
+        write(one, False, layer=layer)
+        connect(one, other)
+        connect(other, one)
+        write(one, None, layer=layer)
+        other.stored.merge(one.stored)
+        assert front_value(one) is None
+        assert len(one.published("checkout")[0].stamps) == 1
+        assert front_value(other) is (None if layer == "stored" else False)
+
+
+def test_a_replicas_echo_of_a_newer_clear_does_not_hide_the_origins_kill():
+    origin, one, other = node(), node(), node()
+    write(origin, False)
+    write(one, None)
+    connect(one, other)
+    other.stored.merge(one.stored)
+    connect(origin, other)
+    assert front_value(other) is False
 
 
 def test_a_reason_does_not_travel():

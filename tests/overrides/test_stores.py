@@ -174,7 +174,7 @@ async def test_replicas_on_zookeeper_agree_and_a_new_one_learns_of_old_clears(tm
         await until(lambda: one.value() is None)
     async with open_replica(tmp_path / "new", zookeeper) as new:
         await until(lambda: new.overrides.published("checkout"))
-        assert new.overrides.published("checkout")[0].supersedes(kill)
+        assert new.overrides.published("checkout")[0].stamps > kill.stamps
 
 
 async def test_a_lost_session_is_replaced_and_its_watches_too(tmp_path, zookeeper):
