@@ -18,9 +18,9 @@ from h2.exceptions import FrameTooLargeError
 from h2.settings import SettingCodes, Settings
 from hyperframe.frame import Frame, GoAwayFrame
 
+from relay.net.data_frames import FRAME_HEADER
 from relay.net.http import MAX_HEAD_BYTES
 
-FRAME_HEADER = struct.Struct(">IBI")  # Length and type in one word; flags; stream.
 MAX_STREAMS = 1000  # Per connection. Proxies put many subscribers on one.
 SERVER_WINDOW = 65_535  # The protocol's default. Requests are small.
 CLIENT_WINDOW = 16 * 1024 * 1024  # Lets a snapshot cross an ocean at 100 MB/s.

@@ -18,7 +18,8 @@ from h2.events import DataReceived, Event, StreamEnded
 from h2.exceptions import ProtocolError
 
 from relay.net.buffers import Buffer, take
-from relay.net.h2_insides import CLIENT_WINDOW, FRAME_HEADER, SERVER_WINDOW, Machine
+from relay.net.data_frames import frame_data
+from relay.net.h2_insides import CLIENT_WINDOW, SERVER_WINDOW, Machine
 from relay.net.link import Link
 from relay.net.tasks import Bell
 
@@ -252,7 +253,7 @@ class Connection[S: Stream]:
                 break
             if size := machine.spend(stream.id, 1, min(stream._queued, TURN_BYTES)):
                 pieces = take(stream._queue, size)
-                total += _frame(buffers, stream.id, pieces, size, machine.max_outbound_frame_size)
+                total += frame_data(buffers, stream.id, pieces, size, machine.max_outbound_frame_size)
                 stream._queued -= size
                 served[stream] = size
                 del self.blocked[stream]
@@ -276,21 +277,3 @@ def _announce(streams: list[Stream]) -> None:
             stream._sent.ring()
             if stream.on_ready is not None:
                 stream.on_ready()
-
-
-def _frame(out: list[Buffer], stream_id: int, pieces: list[Buffer], size: int, limit: int) -> int:
-    """Append the pieces to `out` as DATA frames of `limit` bytes. Return the bytes added."""
-    full_header = FRAME_HEADER.pack(limit << 8, 0, stream_id)
-    unframed, room = size, 0  # `room` is what the last header promised and has yet to get.
-    for piece in pieces:
-        view = memoryview(piece)
-        if room:
-            out.append(view[:room])
-        for start in range(room, len(view), limit):
-            if unframed >= limit:
-                out += full_header, view[start : start + limit]
-            else:
-                out += FRAME_HEADER.pack(unframed << 8, 0, stream_id), view[start:]
-            unframed -= limit
-        room = (room - len(view)) % limit
-    return size + FRAME_HEADER.size * -(-size // limit)

@@ -118,10 +118,13 @@ class HttpConnection:
             nursery.start_soon(link.feed, lambda _: False)  # Only to notice a hang-up.
             try:
                 await stream.run(outlet)
-                abandoned = outlet.abandoned
+                whole = not outlet.abandoned
+            except Exception:
+                logger.exception("the event stream at %r failed", parsed.request.path)
+                whole = False
             finally:
                 outlet.abandon()
-            if not abandoned:
+            if whole:
                 if parsed.modern:
                     link.write(b"0\r\n\r\n")
                 await link.flush(self._stall_secs)

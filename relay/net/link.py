@@ -269,6 +269,12 @@ class Link:
 
     # The poller's side
 
+    def move_to(self, poller: Poller) -> None:
+        if self._events:
+            self._poller.watch(self._socket, self._events, 0, self._ready)
+        self._poller, self._events = poller, 0
+        self._watch()
+
     def _watch(self) -> None:
         events = 0
         if self._reader is not None and not self._paused:

@@ -15,15 +15,13 @@ import trio
 
 from relay.net.tasks import background
 
-# A turn ends after this long or this many sockets, so that timers and probes are never far behind.
-# The count bounds the work of the tasks that a turn wakes, which the clock here cannot see.
-TURN_SECS = 0.003
-TURN_SOCKETS = 128
+TURN_SECS = 0.003  # The longest turn, so that timers and probes are never far behind.
 
 
 class Poller:
-    def __init__(self, selector: selectors.DefaultSelector) -> None:
+    def __init__(self, selector: selectors.DefaultSelector, turn_sockets: int) -> None:
         self._selector = selector
+        self._turn_sockets = turn_sockets
 
     def watch(self, sock: socket.socket, old: int, new: int, ready: Callable[[int], None]) -> None:
         """Change the events for which `ready` is called. It must not raise."""
@@ -39,7 +37,7 @@ class Poller:
             await trio.lowlevel.wait_readable(self._selector)
             turn_ends, served = perf_counter() + TURN_SECS, 0
             for key, events in self._selector.select(0):
-                if served == TURN_SOCKETS or perf_counter() > turn_ends:
+                if served == self._turn_sockets or perf_counter() > turn_ends:
                     await trio.lowlevel.checkpoint()
                     turn_ends, served = perf_counter() + TURN_SECS, 0
                 key.data(events)
@@ -47,9 +45,10 @@ class Poller:
 
 
 @asynccontextmanager
-async def open_poller() -> AsyncIterator[Poller]:
+async def open_poller(turn_sockets: int = 128) -> AsyncIterator[Poller]:
+    """`turn_sockets` bounds the work of the tasks that one turn wakes, which no clock here sees."""
     with selectors.DefaultSelector() as selector:
         async with background() as nursery:
-            poller = Poller(selector)
+            poller = Poller(selector, turn_sockets)
             nursery.start_soon(poller.run)
             yield poller

@@ -34,6 +34,10 @@ REPORT_SECS = 60  # Between two reports of one kind of problem: a misconfigured 
 ACCEPTS_PER_TURN = 64  # Some 10 ms of set-up, before the open connections get their turn.
 READ_BYTES = 16 * 1024  # Bounds the work that one client can ask for in a turn.
 
+# Every gRPC subscriber answers a fan-out, and none of those answers is urgent. With a poller of
+# their own and short turns, they delay neither a probe nor the rest of the fan-out.
+GRPC_SOCKETS_PER_TURN = 16
+
 _TLS_HANDSHAKE = b"\x16"  # The first byte of every TLS client, and of no HTTP client.
 _TLS_ALERT = b"\x15\x03\x03\x00\x02\x02\x0a"  # Fatal: unexpected message.
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
@@ -62,6 +66,7 @@ class Port:
         self._links: dict[Link, HttpConnection | GrpcConnection | None] = {}
         self._reported_at: dict[str, float] = {}
         self._draining = False
+        self._grpc_poller: Poller
 
     @property
     def connections(self) -> int:
@@ -82,7 +87,11 @@ class Port:
                 stack.enter_context(listener.socket)
                 twin = socket.socket(fileno=os.dup(listener.socket.fileno()))
                 plain.append(stack.enter_context(twin))
-            async with open_poller() as poller, trio.open_nursery() as nursery:
+            async with (
+                open_poller() as poller,
+                open_poller(GRPC_SOCKETS_PER_TURN) as self._grpc_poller,
+                trio.open_nursery() as nursery,
+            ):
                 for sock in plain:
                     nursery.start_soon(self._accept, sock, poller, nursery)
                 task_status.started()
@@ -174,6 +183,7 @@ class Port:
 
         limits = {"idle_secs": self._idle_secs, "stall_secs": self._stall_secs}
         if first.startswith(PREFACE):
+            link.move_to(self._grpc_poller)
             return GrpcConnection(link, peer, self._grpc, **limits)
         return HttpConnection(link, peer, self._http, **limits)
 

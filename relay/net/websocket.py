@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import quote, urlsplit
 
+import h11
 import trio
 from grpclib.const import Status
 from grpclib.exceptions import GRPCError
@@ -80,12 +81,12 @@ class _LinkStream(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
 
 
-async def _receive(connection: WebSocketConnection, limit: int) -> bytes:
+async def _receive(connection: WebSocketConnection) -> bytes:
     try:
         message = await connection.get_message()
     except ConnectionClosed as closed:
         if closed.reason is not None and closed.reason.code == _TOO_BIG:
-            problem = f"a message is over the limit of {limit} bytes"
+            problem = printable(closed.reason.reason or "a message is too big for the peer")
             raise GRPCError(Status.RESOURCE_EXHAUSTED, problem) from None
         raise
     return message.encode() if isinstance(message, str) else message
@@ -116,7 +117,7 @@ class WebSocket(LinkOutlet):
     async def receive(self) -> bytes | None:
         """Return the next message, or None once the client has closed."""
         try:
-            return await _receive(self._connection, MAX_BODY_BYTES)
+            return await _receive(self._connection)
         except ConnectionClosed:
             return None
 
@@ -175,11 +176,10 @@ async def serve_websocket(
 class ClientWebSocket:
     """The client's side. It fails in the same ways as a gRPC client's call."""
 
-    def __init__(self, stream: _LinkStream, connection: WebSocketConnection, limit: int) -> None:
+    def __init__(self, stream: _LinkStream, connection: WebSocketConnection) -> None:
         self.headers: Mapping[str, str] = decode_headers(connection.handshake_headers, join=True)
         self._stream = stream
         self._connection = connection
-        self._limit = limit
 
     @property
     def received(self) -> int:
@@ -198,7 +198,7 @@ class ClientWebSocket:
     async def receive(self) -> bytes | None:
         """Return the next message, or None if the server has closed normally."""
         try:
-            return await _receive(self._connection, self._limit)
+            return await _receive(self._connection)
         except ConnectionClosed as closed:
             if error := self._ending(closed):
                 raise error from None
@@ -251,14 +251,14 @@ async def open_websocket(
                     f"no answer to the WebSocket request in {CONNECT_SECS} s", "timeout"
                 )
             stream.check = None
-            yield ClientWebSocket(stream, connection, max_message_bytes)
+            yield ClientWebSocket(stream, connection)
             with trio.move_on_after(LINGER_SECS), suppress(ProtocolError):
                 await connection.aclose()
     except ConnectionRejected as refusal:
         said = printable(refusal.body or b"", 500) or "the WebSocket request was refused"
         message = f"HTTP {refusal.status_code}: {said}"
         raise GRPCError(status_for_http(refusal.status_code), message) from None
-    except ProtocolError:
+    except ProtocolError, h11.ProtocolError:  # trio-websocket tries to answer a bad answer.
         raise LinkError("the peer does not speak WebSocket", "protocol") from None
 
 
