@@ -13,7 +13,7 @@ from grpclib.const import Status
 from grpclib.exceptions import GRPCError
 from grpclib.metadata import decode_timeout, encode_grpc_message
 from h2.errors import ErrorCodes
-from h2.events import DataReceived, Event, RequestReceived, StreamReset
+from h2.events import DataReceived, Event, RemoteSettingsChanged, RequestReceived, StreamReset
 from h2.exceptions import ProtocolError
 
 from relay.net.h2_insides import MAX_STREAMS
@@ -32,7 +32,8 @@ MAX_UNREAD_BYTES = 16 * MAX_MESSAGE_BYTES  # In all of a connection's calls toge
 MAX_STATUS_CHARS = 500  # Even percent-encoded, this fits the 8 KiB that clients allow trailers.
 DEADLINE_SLACK_SECS = 1.5  # A client's own timer runs ahead by the latency and its rounding up.
 
-# A reset costs the client nothing and us a call's set-up. A proxy may drop all its calls at once.
+# A reset costs the client nothing and us a call's set-up, and a change of settings visits every
+# stream. The two share a budget, whose burst lets a proxy drop all its calls at once.
 RESET_BURST = MAX_STREAMS + 200
 RESETS_PER_SEC = 200
 
@@ -175,7 +176,7 @@ class GrpcConnection(Connection[Call]):
         self._handler = handler
         self._nursery: trio.Nursery
         self._draining = False
-        self._resets_paid_at = -math.inf  # When the resets so far are worked off.
+        self._paid_off_at = -math.inf  # When the budget is whole again.
         self._unread_at_most = 0
 
     async def serve(self) -> None:
@@ -208,7 +209,9 @@ class GrpcConnection(Connection[Call]):
                 self._begin(event)
             case StreamReset(stream_id=stream_id) if stream_id in self.streams:
                 self.streams[stream_id]._disconnect()
-                self._count_reset()
+                self._charge_budget()
+            case RemoteSettingsChanged():
+                self._charge_budget()
             case DataReceived():
                 super().on_event(event)
                 self._count_unread(len(event.data))
@@ -219,7 +222,7 @@ class GrpcConnection(Connection[Call]):
         stream_id = request.stream_id
         if len(self.streams) >= MAX_STREAMS or not self.is_open(stream_id):
             self.reset(stream_id, ErrorCodes.REFUSED_STREAM)
-            self._count_reset()
+            self._charge_budget()
             return
         call = Call(self, request)
         if not call.headers.get("content-type", "").startswith("application/grpc"):
@@ -258,11 +261,11 @@ class GrpcConnection(Connection[Call]):
         else:
             self.link.deadline = trio.current_time() + self._idle_secs
 
-    def _count_reset(self) -> None:
+    def _charge_budget(self) -> None:
         now = trio.current_time()
-        self._resets_paid_at = max(now, self._resets_paid_at) + 1 / RESETS_PER_SEC
-        if self._resets_paid_at - now > RESET_BURST / RESETS_PER_SEC:
-            self._calm_down("too many streams were reset")
+        self._paid_off_at = max(now, self._paid_off_at) + 1 / RESETS_PER_SEC
+        if self._paid_off_at - now > RESET_BURST / RESETS_PER_SEC:
+            self._calm_down("too many resets or changes of settings")
 
     def _count_unread(self, size: int) -> None:
         self._unread_at_most += size

@@ -16,7 +16,7 @@ from h2.errors import ErrorCodes
 from h2.events import ConnectionTerminated, Event
 from h2.exceptions import FrameTooLargeError
 from h2.settings import SettingCodes, Settings
-from hyperframe.frame import Frame, GoAwayFrame
+from hyperframe.frame import Frame, GoAwayFrame, SettingsFrame
 
 from relay.net.data_frames import FRAME_HEADER
 from relay.net.http import MAX_HEAD_BYTES
@@ -140,6 +140,11 @@ class Machine(H2Connection):
     def release(self) -> None:
         """Break h2's reference cycle, so that its memory is freed with no garbage collection."""
         self._frame_dispatch_table.clear()
+
+    def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Frame], list[Event]]:
+        # Unknown settings are to be ignored. h2 would store all 65,536 of them, in 45 MB.
+        frame.settings = {code: n for code, n in frame.settings.items() if code in SettingCodes}
+        return super()._receive_settings_frame(frame)
 
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[Event]]:
         # h2 would refuse every later frame, but a graceful GOAWAY is followed by many.

@@ -253,7 +253,9 @@ class Connection[S: Stream]:
                 break
             if size := machine.spend(stream.id, 1, min(stream._queued, TURN_BYTES)):
                 pieces = take(stream._queue, size)
-                total += frame_data(buffers, stream.id, pieces, size, machine.max_outbound_frame_size)
+                total += frame_data(
+                    buffers, stream.id, pieces, size, machine.max_outbound_frame_size
+                )
                 stream._queued -= size
                 served[stream] = size
                 del self.blocked[stream]

@@ -30,6 +30,7 @@ class HttpConnection:
         self._handler = handler
         self._idle_secs = idle_secs
         self._stall_secs = stall_secs
+        self._first_request = True
         self._draining = False
 
     def drain(self) -> None:
@@ -67,7 +68,7 @@ class HttpConnection:
                 return
             del answer, request  # An idle connection must not keep old bodies alive.
             if last.raw is None:
-                last = _FORGOTTEN
+                last = None
             if link.unsent:
                 await link.flush(self._stall_secs)
             if close:
@@ -76,11 +77,12 @@ class HttpConnection:
 
     async def _read(self, data: bytes, last: Parsed | None) -> Parsed:
         link = self._link
-        if last is not None:
-            if last.raw is not None and data.startswith(last.raw):  # Pipelined.
-                link.unread(data[len(last.raw) :])
-                return last
+        if last is not None and last.raw is not None and data.startswith(last.raw):  # Pipelined.
+            link.unread(data[len(last.raw) :])
+            return last
+        if not self._first_request:  # For that one, the port has set a deadline.
             link.deadline = trio.current_time() + self._stall_secs
+        self._first_request = False
         try:
             return await read_request(link, data, self._peer)
         except TimeoutError:
@@ -128,9 +130,6 @@ class HttpConnection:
                 if parsed.modern:
                     link.write(b"0\r\n\r\n")
                 await link.flush(self._stall_secs)
-
-
-_FORGOTTEN = Parsed(Request("", "", "", {}, b"", Peer("")), modern=True, keep_alive=True, raw=None)
 
 
 def _refuse_upgrade(request: Request) -> Response | None:

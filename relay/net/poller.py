@@ -35,17 +35,20 @@ class Poller:
     async def run(self) -> None:
         while True:
             await trio.lowlevel.wait_readable(self._selector)
-            turn_ends, served = perf_counter() + TURN_SECS, 0
-            for key, events in self._selector.select(0):
-                if served == self._turn_sockets or perf_counter() > turn_ends:
-                    await trio.lowlevel.checkpoint()
-                    turn_ends, served = perf_counter() + TURN_SECS, 0
-                key.data(events)
-                served += 1
+            await self._serve_ready()
+
+    async def _serve_ready(self) -> None:
+        turn_ends, served = perf_counter() + TURN_SECS, 0
+        for key, events in self._selector.select(0):
+            if served == self._turn_sockets or perf_counter() > turn_ends:
+                await trio.lowlevel.checkpoint()
+                turn_ends, served = perf_counter() + TURN_SECS, 0
+            key.data(events)
+            served += 1
 
 
 @asynccontextmanager
-async def open_poller(turn_sockets: int = 128) -> AsyncIterator[Poller]:
+async def open_poller(turn_sockets: int = 64) -> AsyncIterator[Poller]:
     """`turn_sockets` bounds the work of the tasks that one turn wakes, which no clock here sees."""
     with selectors.DefaultSelector() as selector:
         async with background() as nursery:

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 FIRST_REQUEST_SECS = 10  # For the TLS handshake, and the first request or HTTP/2's preface.
 REPORT_SECS = 60  # Between two reports of one kind of problem: a misconfigured client retries.
-ACCEPTS_PER_TURN = 64  # Some 10 ms of set-up, before the open connections get their turn.
+ACCEPTS_PER_TURN = 32  # Some 15 ms of set-up, before the open connections get their turn.
 READ_BYTES = 16 * 1024  # Bounds the work that one client can ask for in a turn.
 
 # Every gRPC subscriber answers a fan-out, and none of those answers is urgent. With a poller of
@@ -95,7 +95,9 @@ class Port:
                 for sock in plain:
                     nursery.start_soon(self._accept, sock, poller, nursery)
                 task_status.started()
-                await self._enforce_deadlines()
+                while True:
+                    await trio.sleep(min(1, self._idle_secs / 4, self._stall_secs / 4))
+                    self._enforce_deadlines()
 
     def drain(self) -> None:
         """Go on answering, but ask each client to leave once it has its answer."""
@@ -104,14 +106,11 @@ class Port:
             if connection is not None:
                 connection.drain()
 
-    async def _enforce_deadlines(self) -> None:
-        interval = min(1, self._idle_secs / 4, self._stall_secs / 4)
-        while True:
-            await trio.sleep(interval)
-            now = trio.current_time()
-            for link in self._links:
-                if link.deadline <= now:
-                    link.end(TimeoutError())
+    def _enforce_deadlines(self) -> None:
+        now = trio.current_time()
+        for link in self._links:
+            if link.deadline <= now:
+                link.end(TimeoutError())
 
     async def _accept(self, listener: socket.socket, poller: Poller, nursery: trio.Nursery) -> None:
         listener.setblocking(False)

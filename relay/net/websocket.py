@@ -51,7 +51,7 @@ class _LinkStream(trio.abc.Stream):
 
     def __init__(self, link: Link, on_close: Callable[[], None]) -> None:
         self.received = 0
-        self.error: OSError | None = None
+        self.error: LinkError | None = None
         self.check: Callable[[bytes], None] | None = None
         """Sees what is read, and may raise."""
         self._link = link
@@ -69,7 +69,7 @@ class _LinkStream(trio.abc.Stream):
         try:
             data = await self._link.receive()
         except OSError as error:
-            self.error, data = error, b""
+            self.error, data = explain(error), b""
         self.received += len(data)
         if self.check is not None:
             self.check(data)
@@ -212,7 +212,7 @@ class ClientWebSocket:
         if code > _STATUS_BASE:
             return GRPCError(status_numbered(code - _STATUS_BASE), reason or None)
         if self._stream.error is not None:
-            return explain(self._stream.error)
+            return self._stream.error
         if code == _ABNORMAL:
             return LinkError("the peer closed the connection", "closed")
         return LinkError(f"the WebSocket closed with code {code:d} {reason}".strip(), "closed")
@@ -265,7 +265,7 @@ async def open_websocket(
 def _check_handshake(stream: _LinkStream, data: bytes) -> None:
     """Raise where trio-websocket would wait for ever, or read for ever."""
     if stream.error is not None:
-        raise explain(stream.error)
+        raise stream.error
     if not data:
         raise LinkError("the peer hung up before it answered the WebSocket request", "closed")
     if stream.received == len(data):

@@ -39,9 +39,11 @@ def start(channel, path="/test/Echo", limit=2**22):
 
 @asynccontextmanager
 async def calling(number, **options):
-    async with open_channel("127.0.0.1", number, tls=None) as channel:
-        async with start(channel, **options) as call:
-            yield call
+    async with (
+        open_channel("127.0.0.1", number, tls=None) as channel,
+        start(channel, **options) as call,
+    ):
+        yield call
 
 
 def scripted(answer):
@@ -73,10 +75,12 @@ async def test_several_tasks_stream_on_one_channel(number):
             assert call.headers["x-seen"] == "k"
             assert call.received > 15
 
-    async with open_channel("127.0.0.1", number, tls=None) as channel:
-        async with trio.open_nursery() as nursery:
-            for tag in range(7):  # More than one connection window in all.
-                nursery.start_soon(converse, channel, b"%d" % tag)
+    async with (
+        open_channel("127.0.0.1", number, tls=None) as channel,
+        trio.open_nursery() as nursery,
+    ):
+        for tag in range(7):  # More than one connection window in all.
+            nursery.start_soon(converse, channel, b"%d" % tag)
 
 
 async def test_a_status_is_raised_bare_after_the_messages_before_it(number):
@@ -118,10 +122,12 @@ async def test_calls_wait_for_the_servers_limit_on_streams():
 
     answers = []
     with grpcio_server(options=[("grpc.max_concurrent_streams", 5)]) as number:
-        async with open_channel("127.0.0.1", number, tls=None) as channel:
-            async with trio.open_nursery() as nursery:
-                for _ in range(8):
-                    nursery.start_soon(converse, channel)
+        async with (
+            open_channel("127.0.0.1", number, tls=None) as channel,
+            trio.open_nursery() as nursery,
+        ):
+            for _ in range(8):
+                nursery.start_soon(converse, channel)
     assert answers == [b"x", None] * 8
 
 
@@ -176,13 +182,15 @@ async def test_a_graceful_goaway_lets_the_call_finish_but_starts_no_other():
         goaway = answer(server, stream_id)
         return goaway + server.data_to_send()
 
-    async with scripted(goaway_first) as number:
-        async with open_channel("127.0.0.1", number, tls=None) as channel:
-            async with start(channel) as call:
-                assert [await call.receive(), await call.receive()] == [b"last", None]
-            with pytest.raises(LinkError, match="NO_ERROR bye"):
-                async with start(channel):
-                    pass
+    async with (
+        scripted(goaway_first) as number,
+        open_channel("127.0.0.1", number, tls=None) as channel,
+    ):
+        async with start(channel) as call:
+            assert [await call.receive(), await call.receive()] == [b"last", None]
+        with pytest.raises(LinkError, match="NO_ERROR bye"):
+            async with start(channel):
+                pass
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import asyncio
 import gzip
+import random
 
 import grpc
 import grpclib.client
@@ -13,10 +14,13 @@ from hyperframe.frame import GoAwayFrame, PingFrame, SettingsFrame
 
 from relay.net.grpc_server import MAX_MESSAGE_BYTES, RESET_BURST
 from relay.net.h2_insides import MAX_STREAMS
+from relay.net.http2 import PREFACE
 from tests.net.harness import (
     BIG,
     HUGE,
+    BareGrpc,
     bare_grpc,
+    exchange,
     in_thread,
     prefixed,
     read_to_end,
@@ -319,8 +323,14 @@ async def test_every_ping_is_answered_and_none_is_punished(with_stream, mock_clo
         assert not client.seen(h2.events.ConnectionTerminated)
 
 
-@pytest.mark.parametrize("frame", [PingFrame(0, b"12345678"), SettingsFrame(0)])
-async def test_a_flood_whose_answers_are_not_read_stops_being_read(frame):
+async def test_a_flood_of_settings_ends_the_connection(mock_clock):
+    async with serving() as served, bare_grpc(served) as client:
+        await client.flush()
+        await client.stream.send_all(SettingsFrame(0).serialize() * (RESET_BURST + 10))
+        assert (await client.goaway()).error_code == ErrorCodes.ENHANCE_YOUR_CALM
+
+
+async def test_a_flood_of_pings_whose_answers_are_not_read_stops_being_read():
     waiter = Waiter()
     async with serving(grpc=waiter) as served, bare_grpc(served, 2**30) as client:
         client.call()
@@ -329,13 +339,11 @@ async def test_a_flood_whose_answers_are_not_read_stops_being_read(frame):
         (call,) = waiter.calls
         call.send_nowait(HUGE)  # This fills the socket, so that answers back up.
         await trio.testing.wait_all_tasks_blocked(0.05)
-        count = 300_000 // len(frame.serialize())
-        await client.stream.send_all(frame.serialize() * count)
+        await client.stream.send_all(PingFrame(0, b"12345678").serialize() * 8000)
         await trio.testing.wait_all_tasks_blocked(0.05)
         assert 0 < call._connection.machine.output_bytes < 100_000
 
-        answers = h2.events.PingAckReceived | h2.events.SettingsAcknowledged
-        await client.until(lambda: len(client.seen(answers)) == count + 2)
+        await client.until(lambda: len(client.seen(h2.events.PingAckReceived)) == 8000)
 
 
 async def test_only_a_connection_with_no_calls_is_closed_for_idling():
@@ -376,3 +384,23 @@ async def test_a_broken_frame_is_named_and_cancels_the_calls(frame, code):
         await client.stream.send_all(frame)
         assert (await client.goaway()).error_code == code
         await until(lambda: waiter.outcomes == ["client_disconnect"])
+
+
+async def test_damage_to_a_conversation_is_never_an_internal_error(tracebacks):
+    client = BareGrpc(None, window=10)
+    first = client.call(data=prefixed(b"a" * 30), headers={"grpc-timeout": "9S"})
+    client.h2.ping(b"12345678")
+    client.h2.increment_flow_control_window(100, first)
+    client.h2.prioritize(first, weight=3)
+    client.h2.reset_stream(client.call(data=prefixed(b"b")))
+    client.h2.send_headers(first, [("x-trailer", "1")], end_stream=True)
+    whole = client.h2.data_to_send()
+    rng = random.Random(0)
+    async with serving() as served:
+        for _ in range(600):
+            damaged = bytearray(whole)
+            for _ in range(rng.randint(1, 3)):
+                at = rng.randrange(len(PREFACE), len(whole))
+                damaged[at] = rng.choice([*range(10), 0x20, 0x80, 0xFF])
+            assert (await exchange(served, damaged))[3] == SettingsFrame.type
+    assert tracebacks == []

@@ -149,3 +149,11 @@ def test_pieces_are_framed_as_if_they_were_joined(pieces, limit):
         starts = range(0, len(whole), limit)
         expected = b"".join(frame(0, 0, stream_id, whole[at : at + limit]) for at in starts)
         assert (b"".join(out), size) == (expected, len(expected))
+
+
+def test_h2_still_needs_unknown_settings_dropped():
+    unknown = frame(4, 0, 0, b"\xfe\x03\0\0\0\1")
+    ours, theirs = opened(Machine(client=False)), stock()
+    assert play(ours, ours.receive, [unknown]) == play(theirs, theirs.receive_data, [unknown])
+    assert 0xFE03 in theirs.remote_settings
+    assert 0xFE03 not in ours.remote_settings

@@ -220,13 +220,15 @@ async def test_a_failing_handler_gives_500_and_a_traceback(tracebacks):
 
 
 async def test_a_reader_that_stalls_is_dropped_and_one_that_reads_is_not():
-    async with serving(http=always(Response(200, body=HUGE)), stall_secs=0.5) as served:
-        async with connect(served) as stalled:
-            await stalled.send_all(GET)
-            await until(lambda: served.port.connections)
-            assert (await exchange(served, GET)).endswith(HUGE)
-            await until(lambda: not served.port.connections)
-            assert len(await read_to_end(stalled)) < len(HUGE)
+    async with (
+        serving(http=always(Response(200, body=HUGE)), stall_secs=0.5) as served,
+        connect(served) as stalled,
+    ):
+        await stalled.send_all(GET)
+        await until(lambda: served.port.connections)
+        assert (await exchange(served, GET)).endswith(HUGE)
+        await until(lambda: not served.port.connections)
+        assert len(await read_to_end(stalled)) < len(HUGE)
 
 
 @pytest.mark.parametrize("version", [b"1.0", b"1.1"])
@@ -242,3 +244,23 @@ async def test_an_event_stream_carries_its_messages_as_they_are(version):
     assert body == b"data: 1\n\n" + BIG + b"\n\n"
     assert headers[b"content-type"] == b"text/event-stream"
     assert (b"transfer-encoding" in headers) == (version == b"1.1")
+
+
+async def test_an_event_stream_that_fails_is_logged_and_does_not_look_whole(tracebacks):
+    async def run(outlet):
+        outlet.send_nowait(b"data: 1\n\n")
+        raise OSError("not the client's doing")
+
+    async with serving(http=always(EventStream([], run))) as served, connect(served) as stream:
+        await stream.send_all(GET)
+        assert (await read_to_end(stream)).endswith(b"data: 1\n\n\r\n")
+    assert "not the client's doing" in tracebacks.pop()
+
+
+async def test_a_later_request_that_trickles_in_gets_408(mock_clock):
+    async with serving() as served, connect(served) as stream:
+        await stream.send_all(GET + POST)
+        assert (await receive(stream)).endswith(b"hello")
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(31)
+        assert responses(await read_to_end(stream))[0][0] == 408

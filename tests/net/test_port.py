@@ -178,7 +178,7 @@ async def test_a_closed_connection_is_freed_with_no_garbage_collection(reset):
                 if reset:
                     stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, b"\1\0\0\0\0\0\0\0")
             await until(lambda: not served.port.connections)
-            await exchange(served, GET)  # The poller's last turn gives way to another.
+            await exchange(served, GET)  # The accept loop still refers to its last link.
             assert [reference() for reference in seen] == [None] * 4
     finally:
         gc.enable()

@@ -104,11 +104,13 @@ async def test_a_failing_handler_gives_internal_and_a_traceback(tracebacks):
 
 @pytest.mark.parametrize(("limit", "size"), [(10, 11), (2**30, MAX_BODY_BYTES + 1)])
 async def test_either_side_refuses_a_message_past_its_limit(limit, size):
-    async with serving(http=upgrading(echo)) as served:
-        async with opening(served.number, limit=limit) as socket:
-            await socket.send(bytes(size))
-            with pytest.raises(GRPCError, match=rf"RESOURCE_EXHAUSTED.* {size - 1} bytes"):
-                await socket.receive()
+    async with (
+        serving(http=upgrading(echo)) as served,
+        opening(served.number, limit=limit) as socket,
+    ):
+        await socket.send(bytes(size))
+        with pytest.raises(GRPCError, match=rf"RESOURCE_EXHAUSTED.* {size - 1} bytes"):
+            await socket.receive()
 
 
 @pytest.mark.parametrize(
@@ -196,11 +198,13 @@ async def test_a_client_that_stalls_is_dropped(abandon):
         raise GRPCError(Status.RESOURCE_EXHAUSTED)
 
     stall_secs = 1000 if abandon else 0.1
-    async with serving(http=upgrading(run), stall_secs=stall_secs) as served:
-        async with connect(served) as stream:
-            await stream.send_all(UPGRADE)
-            await until(lambda: served.port.connections)
-            await until(lambda: not served.port.connections)
+    async with (
+        serving(http=upgrading(run), stall_secs=stall_secs) as served,
+        connect(served) as stream,
+    ):
+        await stream.send_all(UPGRADE)
+        await until(lambda: served.port.connections)
+        await until(lambda: not served.port.connections)
 
 
 def test_heavy_libraries_are_not_imported_until_they_are_used():
