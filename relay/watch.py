@@ -6,13 +6,19 @@ modification time. Polling `stat` by the unresolved path sees them all, on every
 
 import errno
 import hashlib
+import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 
 import trio
 
+from relay.state.problems import Problems
+
+log = logging.getLogger(__name__)
+
 POLL_SECS = 0.05  # A stat costs microseconds, and an edit should show at once.
+SETTLE_SECS = 0.1  # For a writer to finish, and for a key to follow its certificate.
 MAX_BYTES = 64 << 20
 CLOCK_GRAIN_NS = 50_000_000  # Two writes this close can share a timestamp, so we look again.
 
@@ -69,3 +75,40 @@ class _Watcher(AsyncIterator[bytes | OSError]):
         if isinstance(content, OSError):
             return content, str(content)
         return content, hashlib.sha256(content).digest()
+
+
+class Reloading[T]:
+    """Something made from files, and made again when they change. `load` raises ValueError."""
+
+    def __init__(self, subject: str, paths: Iterable[Path | None], load: Callable[[], T]) -> None:
+        self.value = load()
+        self._subject = subject
+        self._paths = {path for path in paths if path}
+        self._load = load
+
+    async def run(
+        self, problems: Problems, on_load: Callable[[T], object] = lambda _: None
+    ) -> None:
+        """A bad version is reported, and the last good one stays."""
+
+        async def follow(path: Path) -> None:
+            first = True
+            async for _ in watch_file(path):
+                await trio.sleep(SETTLE_SECS)
+                if self.reload(problems, on_load) and not first:
+                    log.info("%s reloaded", self._subject)
+                first = False
+
+        async with trio.open_nursery() as nursery:
+            for path in self._paths:
+                nursery.start_soon(follow, path)
+
+    def reload(self, problems: Problems, on_load: Callable[[T], object]) -> bool:
+        try:
+            self.value = self._load()
+        except ValueError as error:
+            problems.report(self._subject, "reload", str(error), outcome="keeping the last good")
+            return False
+        problems.clear(self._subject)
+        on_load(self.value)
+        return True

@@ -158,7 +158,7 @@ default_message_pool.register_message("relay.v1", "FromParent", FromParent)
 class Hello(betterproto2.Message):
     node_id: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
     """
-    Random, and new with each process.
+    Random, and new with each process. Empty for a tool, which is no part of the fleet.
     """
 
     name: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)

@@ -1,0 +1,60 @@
+"""The `relay` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`.
+
+Only the one that is asked for is imported, so a node's start-up pays for none of the others.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from relay import __version__
+from relay.config.errors import BadSetting
+
+COMMANDS = {
+    "serve": "run a node",
+    "demo": "run an origin, a relay and an edge on this machine, and say what to try",
+    "check": "check flag files and settings, without serving them",
+    "client": "make a key for a new client",
+}
+
+
+class Failure(Exception):
+    """A command could not do its job. The message is for the user, who is spared a traceback."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="relay",
+        description="A feature-flag relay that keeps serving through outages.",
+        epilog="New here? Run: relay demo",
+        suggest_on_error=True,
+    )
+    parser.add_argument("--version", action="version", version=f"relay {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        if argv and argv[0] == name:
+            module = importlib.import_module(f"relay.cli.{name}")
+            command.description = module.__doc__
+            command.set_defaults(run=module.run)
+            module.configure(command)
+    arguments = parser.parse_args(argv or ["--help"])
+    try:
+        return int(arguments.run(arguments) or 0)
+    except (Failure, BadSetting) as error:
+        print(f"relay {argv[0]}: {error}", file=sys.stderr)
+        return error.exit_code if isinstance(error, Failure) else 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `relay get | head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,189 @@
+"""Talking to a running node: the options that commands share, and failures in plain words."""
+
+import os
+import ssl
+from argparse import ArgumentParser, Namespace
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+import trio
+
+from relay.cli import Failure
+from relay.config.address import Address, parse_address
+from relay.config.load import load_settings
+from relay.config.settings import check_secret, read_secret
+from relay.net.errors import explain, printable
+from relay.net.peer import join_address
+from relay.net.proxy import is_exempt
+from relay.net.tls import client_context
+from relay.node import new_state
+from relay.state.node import NodeState
+from relay.storage.folder import default_state_dir
+from relay.upstream.follow import Follower
+from relay.upstream.intake import Intake
+from relay.upstream.session import Credentials
+
+UNREACHABLE, REFUSED = 3, 4
+"""Exit codes, beside 1 for an answer of no and 2 for a mistake in the command."""
+
+TIMEOUT_SECS = 30
+
+
+def add_options(parser: ArgumentParser, *, url: bool = True) -> None:
+    """With `url=False`, the command adds an argument named `url` itself."""
+    add = parser.add_argument_group("reaching the node").add_argument
+    env = os.environ.get
+    if url:
+        default = env("RELAY_URL") or f"127.0.0.1:{env('RELAY_SYNC_PORT') or 8015}"
+        add("--url", default=default, help="the node (RELAY_URL, or 127.0.0.1:8015)")
+    add(
+        "--api-key-file",
+        type=Path,
+        metavar="FILE",
+        default=env("RELAY_API_KEY_FILE") or None,
+        help="a client's key (or put the key in RELAY_API_KEY)",
+    )
+    add(
+        "--ca-file",
+        type=Path,
+        metavar="FILE",
+        default=env("RELAY_CA_FILE") or None,
+        help="a private CA to trust (RELAY_CA_FILE)",
+    )
+    add("--cert-file", type=Path, metavar="FILE", help="a client certificate")
+    add("--cert-key-file", type=Path, metavar="FILE", help="its private key")
+    add(
+        "--state-dir",
+        type=Path,
+        metavar="DIR",
+        default=env("RELAY_STATE_DIR") or None,
+        help="on the node's host, where its operator.key is",
+    )
+
+
+class Remote:
+    def __init__(self, arguments: Namespace, *, operator: bool = False) -> None:
+        """With `operator`, a node on this host is shown its own operator.key if no key is given."""
+        self._arguments = arguments
+        url: str = arguments.url
+        if "://" not in url:
+            url = f"{'https' if arguments.ca_file or arguments.cert_file else 'http'}://{url}"
+        address = parse_address(url)
+        if not isinstance(address, Address):
+            raise Failure("give the node as HOST:PORT or a URL", exit_code=2)
+        self.address = address
+        self.place = join_address(address.host, address.port)
+        self.url = f"{'https' if address.secure else 'http'}://{self.place}"
+        self.state_dir: Path = arguments.state_dir or default_state_dir(address.port)
+        self.key = self._find_key(operator)
+
+    def request(
+        self, method: str, path: str, *, headers: dict[str, str] | None = None, **options: Any
+    ) -> httpx.Response:
+        """Any answer but a refusal of the key is the caller's to judge."""
+        sent = {**({"Authorization": f"Bearer {self.key}"} if self.key else {}), **(headers or {})}
+        direct = is_exempt(self.address.host, self.address.port)
+        try:
+            with httpx.Client(
+                verify=self._tls(), trust_env=not direct, timeout=TIMEOUT_SECS
+            ) as client:
+                response = client.request(method, self.url + path, headers=sent, **options)
+        except (httpx.HTTPError, ssl.SSLError) as error:
+            raise Failure(f"cannot reach {self.url}: {explain(error)}", UNREACHABLE) from None
+        if response.status_code in (401, 403):
+            hint = "" if self.key else "; here, set RELAY_API_KEY or --api-key-file"
+            raise Failure(f"{self.url} refused: {complaint(response)}{hint}", REFUSED)
+        return response
+
+    def json(self, path: str, **options: Any) -> Any:
+        """The body of a GET that has to succeed."""
+        response = self.request("GET", path, **options)
+        if not response.is_success:
+            raise Failure(f"{self.url} answered {response.status_code}: {complaint(response)}")
+        try:
+            return response.json()
+        except ValueError:
+            raise Failure(f"{self.url}{path} is not JSON; is that a relay node?") from None
+
+    @asynccontextmanager
+    async def following(self, selector: str = "") -> AsyncIterator[NodeState]:
+        """A copy of the node's flags, clients and overrides, kept current as a child's would be.
+
+        It is yielded once it is whole. Raises Failure if the first attempt fails.
+        """
+        arguments, secure = self._arguments, self.address.secure
+        scheme = "ws" if self.address.transport == "websocket" else "grpc"
+        source = {
+            "uri": f"{scheme}{'s' * secure}://{self.place}",
+            "selector": selector,
+            "client_secret": self.key,
+            "empty_grace_secs": 0,
+        }
+        files = {
+            "ca_file": arguments.ca_file,
+            "cert_file": arguments.cert_file,
+            "key_file": arguments.cert_key_file,
+        }
+        source |= {name: str(path) for name, path in files.items() if path and secure}
+        settings = load_settings(command_line={"sources": [source], "retry": {"max_secs": 2}})
+        state, [options] = new_state(settings, node_id=""), settings.sources
+        intake = Intake(state, state.store.sources[0], settings, grace_secs=0)
+        follower = Follower(state, settings, options, Credentials(options), intake)
+        state.settle()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(follower.run)
+                await self._until_whole(state)
+                yield state
+                nursery.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _until_whole(self, state: NodeState) -> None:
+        with trio.move_on_after(TIMEOUT_SECS):
+            while not state.store.loaded.value:
+                for kind, message in state.problems.by_subject.values():
+                    raise Failure(
+                        f"{self.place}: {message}", REFUSED if kind == "rejected" else UNREACHABLE
+                    )
+                await trio.sleep(0.01)
+            return
+        raise Failure(f"{self.place} has sent no flags in {TIMEOUT_SECS} s; is it ready?")
+
+    def _find_key(self, operator: bool) -> str | None:
+        if self._arguments.api_key_file:
+            return read_secret(self._arguments.api_key_file)
+        if key := os.environ.get("RELAY_API_KEY"):
+            return check_secret(key.strip())
+        own = self.state_dir / "operator.key"
+        on_this_host = self.address.host in ("127.0.0.1", "::1", "localhost")
+        if operator and (on_this_host or self._arguments.state_dir) and os.access(own, os.R_OK):
+            return read_secret(own)
+        return None
+
+    def _tls(self) -> ssl.SSLContext | bool:
+        if not self.address.secure:
+            return False  # There is nothing to verify, and loading the system's CAs takes a while.
+        arguments = self._arguments
+        try:
+            return client_context(
+                ca_file=arguments.ca_file,
+                cert_file=arguments.cert_file,
+                key_file=arguments.cert_key_file,
+                alpn="http/1.1",
+            )
+        except ValueError as error:
+            raise Failure(str(error), exit_code=2) from None
+
+
+def complaint(response: httpx.Response) -> str:
+    """The cause in any of the node's error shapes, fit for a terminal."""
+    try:
+        body = response.json()
+        cause = body.get("error") or body.get("message") or body.get("errorDetails")
+    except ValueError, AttributeError:
+        cause = None
+    return printable(str(cause or response.text or response.reason_phrase), 1000)

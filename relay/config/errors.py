@@ -1,0 +1,5 @@
+"""The one error that stops a node from starting."""
+
+
+class BadSetting(ValueError):
+    """The operator must change something. The message says what, and holds no secret."""

@@ -1,0 +1,200 @@
+"""A node, put together. Read down for start-up, and up for shutdown.
+
+    upstream ─┐                  ┌─ gate ── port ── providers, flagd, child nodes
+              ├──▶  state  ──▶ serve
+    storage ──┘                  └─ fan-out
+
+Flags flow one way. The three sides know nothing of each other, and meet only in `state`.
+"""
+
+import logging
+import secrets
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import trio
+
+from relay.config.address import FileAddress
+from relay.config.errors import BadSetting
+from relay.config.settings import Settings
+from relay.net.port import Port, open_listeners
+from relay.net.tls import server_context
+from relay.serve.children import ChildService
+from relay.serve.fanout import Fanout
+from relay.serve.flags import FlagsEndpoint
+from relay.serve.gate import Gate
+from relay.serve.health import Health
+from relay.serve.streams import Streams
+from relay.serve.sync import SyncService
+from relay.state.access import WAY_IN, Access
+from relay.state.node import NodeState
+from relay.state.source import Source
+from relay.state.store import Store
+from relay.storage.folder import default_state_dir, locked
+from relay.upstream.file import follow_file
+from relay.upstream.follow import Follower
+from relay.upstream.intake import Intake
+from relay.upstream.session import Credentials
+from relay.watch import Reloading
+
+log = logging.getLogger(__name__)
+
+RELOADED = ("clients", "teams", "allow_anonymous", "client_stale_if_error_secs")
+TICK_SECS = 0.5
+LAST_WORDS_SECS = 0.05  # For the last statuses to reach the kernel.
+
+
+@dataclass
+class Node:
+    settings: Settings
+    state: NodeState
+    state_dir: Path
+    port: int
+    gate: Gate
+    streams: Streams
+    server: Port
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Take new clients and teams. Other settings wait for a restart."""
+        live = {name: getattr(settings, name) for name in RELOADED}
+        running = msgspec.structs.replace(self.settings, **live)
+        self.state.access.set_policy(running.policy())
+        if running != settings:
+            log.warning("only %s change without a restart", ", ".join(RELOADED))
+
+    async def drain(self, secs: float) -> None:
+        """Fail readiness first, keep answering, and end the streams a few at a time."""
+        log.info("shutting down: ending %d streams over %g s", self.state.subscribers, secs)
+        self.state.draining = True
+        self.state.store.announce()
+        self.server.drain()
+        await self.streams.drain(secs)
+        await trio.sleep(LAST_WORDS_SECS)
+
+
+@asynccontextmanager
+async def open_node(settings: Settings) -> AsyncIterator[Node]:
+    """Run a node for the length of the block. One that cannot start raises BadSetting."""
+    state = new_state(settings, secrets.token_hex(8))
+    state_dir = settings.state_dir or default_state_dir(settings.sync_port)
+    failure = None
+    with locked(state_dir, state.problems):
+        async with trio.open_nursery() as nursery:
+            try:
+                await _start_sources(nursery, state, settings)
+                node = await _start_serving(nursery, state, settings, state_dir)
+            except BadSetting as error:
+                failure = error
+            else:
+                nursery.start_soon(_settle, state, settings)
+                nursery.start_soon(_tick, state)
+                yield node
+            nursery.cancel_scope.cancel()
+    if failure:
+        raise failure  # Outside the nursery, so that it is not wrapped in a group.
+
+
+def new_state(settings: Settings, node_id: str) -> NodeState:
+    if not settings.sources:
+        raise BadSetting("there are no sources: give --uri, or [[sources]] in a --config file")
+    sources = [
+        Source(
+            options.source_name,
+            [address.name for address in options.network_addresses] or [options.source_name],
+            is_file=isinstance(options.address, FileAddress),
+        )
+        for options in settings.sources
+    ]
+    store = Store(node_id, sources, context=settings.context, fractional=settings.fractional)
+    access = Access(store, settings.policy())
+    return NodeState(node_id, settings.node_name, store, access, settings.ready_max_age_secs)
+
+
+async def _start_sources(nursery: trio.Nursery, state: NodeState, settings: Settings) -> None:
+    for source, options in zip(state.store.sources, settings.sources, strict=True):
+        if isinstance(address := options.address, FileAddress):
+            intake = Intake(state, source, settings, grace_secs=0)
+            fault = await nursery.start(follow_file, address.path, intake, settings)
+            if source.freshness is None:
+                raise BadSetting(f"{source.name}: {fault}")
+        else:
+            credentials = Credentials(options)
+            intake = Intake(state, source, settings, options.empty_grace_secs)
+            nursery.start_soon(Follower(state, settings, options, credentials, intake).run)
+
+
+async def _start_serving(
+    nursery: trio.Nursery, state: NodeState, settings: Settings, state_dir: Path
+) -> Node:
+    streams = Streams(state, settings.max_stream_secs)
+    fanout = Fanout(state, settings.stall_secs, settings.min_read_bytes_per_sec)
+    routes = [
+        *Health(state).routes(),
+        *SyncService(state, streams, fanout).routes(),
+        *ChildService(state, streams, fanout).routes(),
+        *(FlagsEndpoint(state).routes() if settings.sync_http_enabled else []),
+    ]
+    gate = Gate(state, routes)
+    nursery.start_soon(fanout.run)
+
+    server = Port(
+        http=gate.http,
+        grpc=gate.grpc,
+        tls=_start_tls(nursery, state, settings),
+        idle_secs=settings.idle_secs,
+        max_connections=settings.max_connections,
+        stall_secs=settings.stall_secs,
+        on_problem=lambda message: state.problems.mention("port", "connection", message),
+    )
+    try:
+        listeners = await open_listeners(settings.listen, settings.sync_port)
+    except OSError as error:
+        raise BadSetting(str(error)) from None
+    port = listeners[0].socket.getsockname()[1]
+    await nursery.start(server.serve, listeners)
+
+    log.info(
+        "%s is listening on %s port %d%s",
+        state.name,
+        settings.listen,
+        port,
+        " with TLS" * bool(settings.tls),
+    )
+    if state.access.reads_need_a_key:
+        log.info("reads need a key: %s", WAY_IN)
+    return Node(settings, state, state_dir, port, gate, streams, server)
+
+
+def _start_tls(
+    nursery: trio.Nursery, state: NodeState, settings: Settings
+) -> Callable[[], ssl.SSLContext] | None:
+    if (tls := settings.tls) is None:
+        return None
+    files = tls.cert_file, tls.key_file, tls.client_ca_file
+    try:
+        context = Reloading("TLS certificate", files, lambda: server_context(*files))
+    except ValueError as error:
+        raise BadSetting(str(error)) from None
+    nursery.start_soon(context.run, state.problems)
+    return lambda: context.value
+
+
+async def _settle(state: NodeState, settings: Settings) -> None:
+    await trio.sleep(settings.startup_wait_secs)
+    state.settle()
+
+
+async def _tick(state: NodeState) -> NoReturn:
+    """Notice what changes with nothing but the time."""
+    phase = state.phase
+    while True:
+        await trio.sleep(TICK_SECS)
+        state.access.review()
+        state.problems.forget_the_past()
+        if phase != (phase := state.phase):
+            log.info("the state is now %s", phase)

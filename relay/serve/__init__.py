@@ -1,0 +1,1 @@
+"""Where flags go. `gate` lets callers in and `fanout` keeps streams current, for each interface."""

@@ -1,0 +1,116 @@
+"""The gate: every request is routed, let in or refused here, whatever its interface."""
+
+from collections.abc import Iterable
+
+import trio
+from grpclib import GRPCError, Status
+
+from relay.flags.selector import BadSelector
+from relay.net.grpc_server import Call
+from relay.net.http import MAX_BODY_BYTES, Request
+from relay.serve.routes import (
+    Answer,
+    GrpcRoute,
+    HttpRoute,
+    OpenGrpcRoute,
+    OpenHttpRoute,
+    Route,
+    plain_refusal,
+)
+from relay.serve.visitor import Visitor, age_headers, credential_of
+from relay.state.clients import Credential
+from relay.state.node import NodeState
+from relay.wire.protobuf import BadMessage
+
+FIRST_MESSAGE_SECS = 10
+
+type _HttpRoutes = list[HttpRoute | OpenHttpRoute]
+
+
+class Gate:
+    def __init__(self, state: NodeState, routes: Iterable[Route]) -> None:
+        self.routes = list(routes)
+        self._state = state
+        self._grpc: dict[str, GrpcRoute | OpenGrpcRoute] = {}
+        self._http: dict[str, _HttpRoutes] = {}
+        for route in self.routes:
+            if isinstance(route, GrpcRoute | OpenGrpcRoute):
+                self._grpc[route.path] = route
+            else:
+                self._http.setdefault(route.path, []).append(route)
+        self._prefixes = [
+            (f"{path}/", below)
+            for path in sorted(self._http, reverse=True)  # Longest first.
+            if (below := [route for route in self._http[path] if route.below])
+        ]
+
+    async def http(self, request: Request) -> Answer:
+        routes = self._http.get(request.path) or self._routes_above(request.path)
+        for route in routes:
+            if request.method in route.methods:
+                break
+        else:
+            return _no_route(request, routes)
+        try:
+            if request.too_large:
+                raise GRPCError(
+                    Status.RESOURCE_EXHAUSTED, f"the body is over {MAX_BODY_BYTES} bytes"
+                )
+            if isinstance(route, OpenHttpRoute):
+                return await route.handler(request)
+            key = route.key_in_request(request) if route.key_in_request else None
+            visitor = await self._admit(route, credential_of(request.headers, request.peer, key))
+            return await route.handler(request, visitor)
+        except BadSelector as error:
+            return route.refuse(request, GRPCError(Status.INVALID_ARGUMENT, str(error)))
+        except GRPCError as error:
+            response = route.refuse(request, error)
+            if response.status == 401:
+                response.headers = (*response.headers, ("WWW-Authenticate", 'Bearer realm="relay"'))
+            return response
+
+    async def grpc(self, call: Call) -> None:
+        route = self._grpc.get(call.path)
+        if route is None:
+            raise GRPCError(Status.UNIMPLEMENTED, f"there is no method {call.path[:200]!r}")
+        request = await _first_message(call)
+        try:
+            if isinstance(route, OpenGrpcRoute):
+                return await route.handler(call, request)
+            key = route.key_in_request(request) if route.key_in_request else None
+            visitor = await self._admit(route, credential_of(call.headers, call.peer, key))
+            call.response_headers = age_headers(self._state)
+            await route.handler(call, request, visitor)
+        except (BadSelector, BadMessage) as error:
+            raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
+
+    async def _admit(self, route: HttpRoute | GrpcRoute, credential: Credential) -> Visitor:
+        state, loaded = self._state, self._state.store.loaded
+        if route.needs_flags and not loaded.value:
+            # flagd exits if its first poll fails, so while flags may be about to come, it waits.
+            await state.store.changed.until(lambda: loaded.value or state.settled)
+        visitor = Visitor(state, credential, route.need)
+        if route.needs_flags and not loaded.value:
+            raise GRPCError(Status.UNAVAILABLE, "this node has no flags yet; see /health/detail")
+        return visitor
+
+    def _routes_above(self, path: str) -> _HttpRoutes:
+        return next((routes for prefix, routes in self._prefixes if path.startswith(prefix)), [])
+
+
+def _no_route(request: Request, routes: _HttpRoutes) -> Answer:
+    if not routes:
+        return plain_refusal(request, GRPCError(Status.NOT_FOUND, "nothing is served at this path"))
+    allowed = ", ".join(method for route in routes for method in route.methods)
+    response = routes[0].refuse(
+        request, GRPCError(Status.UNIMPLEMENTED, f"this path takes {allowed}")
+    )
+    response.headers = (*response.headers, ("Allow", allowed))
+    return response
+
+
+async def _first_message(call: Call) -> bytes:
+    with trio.move_on_after(FIRST_MESSAGE_SECS):
+        if (request := await call.receive()) is not None:
+            return request
+    raise GRPCError(Status.INVALID_ARGUMENT, "the call has no request message")

@@ -1,0 +1,65 @@
+"""Flags from a watched file."""
+
+import logging
+import math
+from pathlib import Path
+
+import trio
+
+from relay.config.settings import Settings
+from relay.flags.document import DocumentReader
+from relay.flags.errors import BadDocument, BadFlag
+from relay.flags.flag import Flag, FlagId
+from relay.flags.names import source_hash
+from relay.state.freshness import Freshness
+from relay.state.source import Lineage
+from relay.upstream.intake import Intake
+from relay.upstream.link import gather
+from relay.watch import watch_file
+
+log = logging.getLogger(__name__)
+
+YAML_SUFFIXES = (".yaml", ".yml")
+
+
+async def follow_file(
+    path: Path,
+    intake: Intake,
+    settings: Settings,
+    *,
+    task_status: trio.TaskStatus[str | None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Starts once the file has been read, with why it was refused if it was."""
+    name, limit = intake.source.name, settings.max_document_bytes
+    reader = DocumentReader(name, limit)
+    with intake.open_link(0, name) as link:
+        link.freshness = Freshness.current(now=math.inf)  # A file needs no proof of life.
+        link.heard_at = math.inf
+        link.lineage = Lineage(sources=frozenset([source_hash(name)]), sources_complete=True)
+        async for content in watch_file(path, limit):
+            try:
+                link.replace(await read_flag_file(path, content, reader, limit))
+            except BadDocument as error:
+                link.refuse(error)
+            intake.review()
+            if not link.unreadable:
+                log.info("read %s: %d flags", name, len(link.flags))
+            task_status.started(link.unreadable)
+            task_status = trio.TASK_STATUS_IGNORED
+
+
+async def read_flag_file(
+    path: Path, content: bytes | OSError, reader: DocumentReader, max_bytes: int
+) -> dict[FlagId, Flag | BadFlag]:
+    """Raises BadDocument for any fault."""
+    if isinstance(content, OSError):
+        raise BadDocument(f"cannot read it: {content.strerror}")
+    if path.suffix.lower() in YAML_SUFFIXES:
+        content = await from_yaml(content, max_bytes)
+    return await gather(reader.read_strictly(content))
+
+
+async def from_yaml(content: bytes, max_bytes: int) -> bytes:
+    from relay.flags.yaml import yaml_to_json
+
+    return await trio.to_thread.run_sync(yaml_to_json, content, max_bytes, abandon_on_cancel=True)

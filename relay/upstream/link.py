@@ -1,0 +1,118 @@
+"""A link: what one connection says the flags are, whether or not the node believes it."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import trio
+
+from relay.flags.errors import BadDocument, BadFlag
+from relay.flags.flag import Flag, FlagId
+from relay.flags.names import source_hash
+from relay.state.clients import Client
+from relay.state.freshness import Freshness
+from relay.state.meters import Meters
+from relay.state.source import Lineage
+
+type Entries = Mapping[FlagId, Flag | BadFlag | None]
+
+TURN_SECS = 0.004  # How long to read flags before the node's other work gets a turn.
+FAULT_BYTES = 400  # What a refused flag counts for against the size limit.
+
+
+class Link:
+    """A transport changes it and then calls `Intake.review`."""
+
+    def __init__(self, rank: int, name: str, max_bytes: int, meters: Meters) -> None:
+        self.rank = rank
+        """0 for the first choice, then the fallbacks."""
+        self.name = name
+        self.polled = False
+        """Each answer may come from another server, or from one that has restarted."""
+        self.heard_at = trio.current_time()
+
+        self.flags: dict[FlagId, Flag] = {}
+        self.refused: dict[FlagId, BadFlag] = {}
+        self.unreadable: str | None = None
+        """Why the latest document was refused whole."""
+        self.whole_at: float | None = None
+        """When the first complete set of flags arrived."""
+        self.dirty: set[FlagId] | None = None
+        """What has changed since the intake last took flags from here. None means anything."""
+        self.appeared: frozenset[bytes] = frozenset()
+        """The sources that have had flags here."""
+
+        self.freshness: Freshness | None = None
+        self.context: dict[str, Any] = {}
+        self.lineage = Lineage()
+        self.parent = ""
+        self.clients: tuple[Client, ...] | None = None
+        """None unless the upstream is a node."""
+
+        self._max_bytes = max_bytes
+        self._meters = meters
+        self._size = 0
+
+    def replace(self, entries: Entries) -> None:
+        """Take a snapshot. Raises BadDocument, with nothing changed, if it is too large."""
+        self._resize(sum(map(_size, entries.values())))
+        self.flags, self.refused, self.dirty = {}, {}, None
+        self._put(entries)
+
+    def update(self, entries: Entries) -> None:
+        """Take a delta. Raises as `replace` does."""
+        old = (self.flags.get(flag_id) or self.refused.get(flag_id) for flag_id in entries)
+        self._resize(self._size + sum(map(_size, entries.values())) - sum(map(_size, old)))
+        self._put(entries)
+        if self.dirty is not None:
+            self.dirty.update(entries)
+
+    def refuse(self, error: BadDocument) -> None:
+        """A snapshot could not be used, and the link stays open for a better one."""
+        self.unreadable = str(error)
+        self._meters.count("refused_updates", kind="document")
+
+    def _resize(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise BadDocument(f"the flags come to more than the limit of {self._max_bytes} bytes")
+        self._size = size
+
+    def _put(self, entries: Entries) -> None:
+        sources = set()
+        for flag_id, entry in entries.items():
+            if self.refused:
+                self.refused.pop(flag_id, None)
+            if isinstance(entry, Flag):
+                self.flags[flag_id] = entry
+                sources.add(entry.source)
+            else:
+                self.flags.pop(flag_id, None)
+                if entry is not None:
+                    self.refused[flag_id] = entry
+                    self._meters.count("refused_updates", kind="flag")
+        if not (hashes := set(map(source_hash, sources))) <= self.appeared:
+            self.appeared |= hashes
+        self.unreadable = None
+        if self.whole_at is None:
+            self.whole_at = trio.current_time()
+
+
+def _size(entry: Flag | BadFlag | None) -> int:
+    if isinstance(entry, Flag):
+        return len(entry.key) + len(entry.json)
+    return 0 if entry is None else FAULT_BYTES + len(entry.id[1])
+
+
+async def paced[T](items: Iterable[T]) -> list[T]:
+    """Run a lazy reader to its end, without holding up probes and subscribers meanwhile."""
+    done, turn_ends = [], time.perf_counter() + TURN_SECS
+    for item in items:
+        done.append(item)
+        if time.perf_counter() > turn_ends:
+            await trio.lowlevel.checkpoint()
+            turn_ends = time.perf_counter() + TURN_SECS
+    return done
+
+
+async def gather(flags: Iterable[Flag | BadFlag]) -> dict[FlagId, Flag | BadFlag]:
+    return {flag.id: flag for flag in await paced(flags)}

@@ -1,0 +1,92 @@
+"""relay.v1's messages. As in `wire.sync`, each function gives a piece, and pieces concatenate."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from relay.flags.entries import write_entries
+from relay.flags.errors import MAX_DEPTH
+from relay.flags.flag import Changes
+from relay.flags.records import Published
+from relay.flags.rules import Evaluators
+from relay.state.freshness import ORIGINS, Freshness
+from relay.state.source import Fractional, Lineage
+from relay.wire.generated.relay import v1
+from relay.wire.overrides import encode_overrides
+from relay.wire.protobuf import BadMessage
+
+SERVICE = "relay.v1.Relay"
+SUBSCRIBE = f"/{SERVICE}/Subscribe"
+WEBSOCKET_PATH = "/v1/sync"
+
+PART_BYTES = 256 << 10  # Far under the 1 MiB that proxies pass, and a few milliseconds to read.
+
+_FRACTIONALS: dict[str, Fractional] = {"v2": "v2", "v3": "v3"}
+
+
+def flag_parts(changes: Changes, digest: bytes, *, snapshot: bool) -> list[bytes]:
+    parts = [v1.Flags(entries=entries) for entries in write_entries(changes, PART_BYTES)]
+    parts[0].snapshot = snapshot
+    parts[-1].digest = digest
+    return [bytes(v1.FromParent(flags=part)) for part in parts]
+
+
+def override_parts(records: Sequence[Published]) -> list[bytes]:
+    if not records:
+        return []
+    whole = encode_overrides(records)
+    if len(whole) <= PART_BYTES or len(records) == 1:
+        return [bytes(v1.FromParent(overrides=whole))]
+    half = len(records) // 2
+    return override_parts(records[:half]) + override_parts(records[half:])
+
+
+@functools.lru_cache(maxsize=4096)
+def revision_field(revision: int) -> bytes:
+    return bytes(v1.FromParent(revision=revision))
+
+
+def age_field(freshness: Freshness, now: float) -> bytes:
+    age = v1.Age(
+        source=freshness.origin,
+        age_secs=None if freshness.stale_since is None else freshness.age(now),
+        proof_secs=max(0.0, now - freshness.proven_at),
+        live=freshness.live,
+    )
+    return bytes(v1.FromParent(age=age))
+
+
+def read_age(age: v1.Age, now: float) -> Freshness:
+    if not all(0 <= secs < math.inf for secs in (age.age_secs or 0, age.proof_secs)):
+        raise BadMessage("an age is negative or not a number")
+    stale_since = None if age.age_secs is None else now - age.age_secs
+    # A source that a later release adds is at any rate no stream.
+    return Freshness(ORIGINS.get(age.source, "local"), stale_since, now - age.proof_secs, age.live)
+
+
+def write_lineage(name: str, lineage: Lineage) -> v1.Lineage:
+    return v1.Lineage(
+        name=name,
+        path=sorted(lineage.path),
+        sources=sorted(lineage.sources),
+        sources_complete=lineage.sources_complete,
+        fractional=lineage.fractional or "",
+    )
+
+
+def read_lineage(lineage: v1.Lineage) -> Lineage:
+    return Lineage(
+        frozenset(lineage.path),
+        frozenset(lineage.sources),
+        lineage.sources_complete,
+        _FRACTIONALS.get(lineage.fractional),
+    )
+
+
+def read_context(data: bytes) -> dict[str, Any]:
+    context = msgspec.json.decode(data, type=dict[str, Any])
+    Evaluators({}).inline(context, MAX_DEPTH)  # For its check of depth.
+    return context
