@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from benchmarks import Missing
 from benchmarks.backend import Backend, Style
@@ -47,6 +48,11 @@ class Fanout:
                 timings.append(self.once(flag_sets))
         return timings
 
+    def join(self, count: int, connect: Callable[[int], Client]) -> Timing:
+        timing = self.crowd.join(count, connect)
+        self.crowd.check(self.flags)
+        return timing
+
     def median(self, rounds: int, *, flag_sets: Iterable[str] = ()) -> Timing:
         return Timing.median(self.each(rounds, flag_sets=flag_sets))
 
@@ -57,12 +63,12 @@ def endpoint(run: Run, server: Process, tls: bool) -> Endpoint:
 
 @contextlib.contextmanager
 def relay(
-    run: Run, flags: Flags, *, style: Style = "deltas", tls: bool = False, **settings: object
+    run: Run, flags: Flags, *, style: Style = "deltas", tls: bool = False, **settings: Any
 ) -> Iterator[Fanout]:
     """A relay below a backend, with no subscribers yet."""
     with (
         Backend(flags, style) as backend,
-        run.servers.relay(backend, tls=tls, **settings) as server,  # type: ignore[arg-type]
+        run.servers.relay(backend, tls=tls, **settings) as server,
         Crowd[Client](server) as crowd,
     ):
         yield Fanout(flags, crowd, backend.prepare)
@@ -78,9 +84,7 @@ def subscribe(
     tls: bool = False,
 ) -> Timing:
     address = endpoint(run, fanout.crowd.server, tls)
-    timing = fanout.crowd.join(count, lambda _: Subscriber(address, deltas=deltas, manner=manner))
-    fanout.crowd.check(fanout.flags)
-    return timing
+    return fanout.join(count, lambda _: Subscriber(address, deltas=deltas, manner=manner))
 
 
 def of_relay(

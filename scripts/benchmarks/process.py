@@ -97,6 +97,14 @@ class Process:
         """Seconds used so far by all its threads, in user and kernel mode."""
         return time.clock_gettime(~self.child.pid << 3 | 2)  # As clock_getcpuclockid(3) makes it.
 
+    def wait_until_idle(self) -> None:
+        def idle() -> bool:
+            before = self.cpu()
+            time.sleep(0.1)
+            return self.cpu() - before < 0.002
+
+        self.wait_until(idle, "it fell idle")
+
     def memory_kb(self) -> float:
         pages = int(Path(f"/proc/{self.child.pid}/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE") / 1000

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+LINEAR = 1.5  # The cost of an item may grow this much with their number, as caches overflow.
+
 
 @dataclass(frozen=True)
 class Result:

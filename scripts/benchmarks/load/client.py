@@ -26,6 +26,7 @@ class Endpoint:
 
 class Client:
     selector = ""
+    deltas = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.witness = False
@@ -66,11 +67,18 @@ class Client:
     def parse(self, data: memoryview) -> None:
         raise NotImplementedError
 
+    def keeps(self, size: int) -> bool:
+        return self.witness or size <= SMALL_BYTES
+
     def deliver(self, size: int, message: bytes) -> None:
         """A whole message has come. `message` is empty if it was not kept."""
         if self.waiting and (size > SMALL_BYTES or self.marker in message):
             self.waiting, self.size, self.message = False, size, message
 
-    def flags_in(self, message: bytes) -> dict[str, bytes]:
-        """The JSON of each flag in a message, by key."""
+    def essence(self) -> object:
+        """What `message` must have in common with that of any other client of its kind."""
+        raise NotImplementedError
+
+    def flags(self) -> dict[str, bytes]:
+        """The JSON of each flag in `message`, by key."""
         raise NotImplementedError

@@ -3,8 +3,10 @@
 import select
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Self
 
 import msgspec
@@ -15,6 +17,7 @@ from benchmarks.load.client import Client
 from benchmarks.process import PATIENCE_SECS, Process
 
 WITNESS_EVERY = 100
+COMPARED_FLAGS = 100
 JOINING_AT_ONCE = 1000  # Well inside the kernel's usual accept queue of 4,096.
 QUIET_SECS = 0.01
 
@@ -40,13 +43,13 @@ class Crowd[C: Client]:
         self.clients: dict[int, C] = {}
         self._epoll = select.epoll()
         self._waiting = 0
-        self._selectors: set[str] = set()
+        self._selectors: set[str] = set()  # That have a witness.
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.dismiss(list(self.clients.values()))
+        self.disperse()
         self._epoll.close()
 
     def add(self, client: C) -> None:
@@ -63,6 +66,10 @@ class Crowd[C: Client]:
             del self.clients[client.socket.fileno()]
             self._waiting -= client.waiting
             client.socket.close()
+        self._selectors = {client.selector for client in self.clients.values() if client.witness}
+
+    def disperse(self) -> None:
+        self.dismiss(list(self.clients.values()))
 
     def join(self, count: int, connect: Callable[[int], C]) -> Timing:
         """Connect `count` more, and wait until each has its first flags."""
@@ -101,21 +108,33 @@ class Crowd[C: Client]:
         while self.read(QUIET_SECS):
             pass
 
-    def check(self, flags: Flags, change: Change | None = None) -> None:
-        """Hold each client's last message against the first of its selector, and that against
-        `flags`: it has the change if there is one, and otherwise every flag."""
-        first: dict[str, C] = {}
+    def models(self) -> list[C]:
+        """One witness of each kind of client, having checked that the rest were sent the same."""
+        kinds = defaultdict[object, list[C]](list)
         for client in self.clients.values():
-            model = first.setdefault(client.selector, client)
-            if client.size != model.size or client.message not in (b"", model.message):
-                raise Failure("two subscribers with one selector were sent different messages")
-        for selector, client in first.items():
-            keys = flags.members(selector.removeprefix("flagSetId=")) if selector else flags.keys
-            got = client.flags_in(client.message)
-            due = set(keys).intersection(change.keys) if change else set(keys)
-            if set(got) not in (due, set(keys)):
-                raise Failure(f"a message has {len(got)} flags, not the {len(due)} that were due")
-            for key in list(due)[:100]:
+            kinds[type(client), client.deltas, client.selector].append(client)
+        models = []
+        for clients in kinds.values():
+            model = next(client for client in clients if client.witness)
+            essence = model.essence()
+            for client in clients:
+                if client.essence() != essence if client.message else client.size != model.size:
+                    raise Failure("two subscribers of one kind were sent different messages")
+            models.append(model)
+        return models
+
+    def check(self, flags: Flags, change: Change | None = None) -> None:
+        """Raise unless each client was last sent `change`, or with none given, all its flags."""
+        for client in self.models():
+            flag_set = client.selector.removeprefix("flagSetId=")
+            due: Collection[str] = set(flags.members(flag_set)) if flag_set else flags.encoded
+            changed = [key for key in change.keys if key in due] if change else []
+            if changed and client.deltas:
+                due = changed
+            got = client.flags()
+            if got.keys() != set(due):
+                raise Failure(f"a message's {len(got)} flags are not the {len(due)} that were due")
+            for key in islice(changed or due, COMPARED_FLAGS):
                 # flagd puts its own name for the source in each flag.
                 if msgspec.json.decode(got[key]) | {"source": ""} != flags[key] | {"source": ""}:
                     raise Failure(f"flag {key} arrived as {got[key]!r}")

@@ -11,7 +11,7 @@ from functools import cache
 import hpack
 
 from benchmarks import Failure, wire
-from benchmarks.load.client import SMALL_BYTES, Client, Endpoint
+from benchmarks.load.client import Client, Endpoint
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DEFAULT_WINDOW = 65535
@@ -134,7 +134,7 @@ class GrpcClient(Client):
                 if len(self._prefix) < 5:
                     return
                 self._size = self._left = int.from_bytes(self._prefix[1:])
-                self._parts = [] if self.witness or self._size <= SMALL_BYTES else None
+                self._parts = [] if self.keeps(self._size) else None
                 self._prefix, data = b"", data[missing:]
             part, data = data[: self._left], data[self._left :]
             self._left -= len(part)

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import shutil
+import signal
 import ssl
 import subprocess
 import tempfile
@@ -122,6 +123,10 @@ class Wrk:
                 finally:
                     child.kill()
 
+    def stop(self) -> tuple[int, float, int]:
+        self.child.send_signal(signal.SIGINT)
+        return self.result()
+
     def result(self) -> tuple[int, float, int]:
         """Wait for its end. Requests answered, seconds taken and bytes read."""
         output = self.child.communicate()[0]
@@ -133,11 +138,12 @@ class Wrk:
         return int(requests), micros / 1e6, int(size)
 
 
-def rate(server: Process, request: Request, secs: int, *, expect: int = 200) -> Rate:
-    sample = fetch(server.port, request.numbered(0), expect=expect)
+def rate(server: Process, request: Request, secs: int, *, expect: int = 200, port: int = 0) -> Rate:
+    port = port or server.port
+    sample = fetch(port, request.numbered(0), expect=expect)
     with server.measured():
         cpu = server.cpu()
-        with Wrk.running(server.port, request, secs) as wrk:
+        with Wrk.running(port, request, secs) as wrk:
             requests, taken, size = wrk.result()
         cpu = server.cpu() - cpu
     # wrk takes any status under 400 as good. The size tells a 200 from a 304, or a cut body.

@@ -17,7 +17,7 @@ class Subscriber(GrpcClient):
         self, endpoint: Endpoint, *, deltas: bool, manner: Manner = GROWN, selector: str = ""
     ) -> None:
         self.selector = selector
-        self._deltas = deltas
+        self.deltas = deltas
         self._messages = 0
         request = field(2, selector) + (field(3, True) if deltas else b"")
         super().__init__(endpoint, manner, SYNC_FLAGS, request)
@@ -26,13 +26,16 @@ class Subscriber(GrpcClient):
         self._messages += 1
         super().deliver(size, message)
 
-    def flags_in(self, message: bytes) -> dict[str, bytes]:
-        response = Fields(message)
-        revision = self._messages if self._deltas else 0
+    def essence(self) -> object:
+        response = Fields(self.message)
+        revision = self._messages if self.deltas else 0
         if response.numbers[5] != revision:
             raise Failure(f"got revision {response.numbers[5]} where {revision} was due")
+        return response[1], response.repeated[4]
+
+    def flags(self) -> dict[str, bytes]:
+        response = Fields(self.message)
         if response.numbers[3]:
-            ops = [Fields(op) for op in response.repeated[4]]
-            return {op[2].decode(): op[4] for op in ops}
+            return {op[2].decode(): op[4] for op in map(Fields, response.repeated[4])}
         document = msgspec.json.decode(response[1], type=_Document)
         return {key: bytes(flag) for key, flag in document.flags.items()}

@@ -3,7 +3,18 @@
 from collections.abc import Callable
 
 from benchmarks.report import Table
-from benchmarks.rows import links, polling, sync
+from benchmarks.rows import (
+    evaluation,
+    fleet,
+    links,
+    metrics,
+    outages,
+    overrides,
+    polling,
+    soak,
+    sync,
+    wide,
+)
 from benchmarks.run import Run
 
 type Row = Callable[[Run, Table], None]
@@ -18,10 +29,25 @@ DEFAULT: dict[str, Row] = {
     "http": polling.http,
     "tls-deltas": links.tls_deltas,
     "tls-snapshots": links.tls_snapshots,
+    "websocket": links.websocket,
     "keys": polling.keys,
+    "startup": outages.startup,
+    "saving": outages.saving,
+    "evaluate-bulk": evaluation.bulk,
+    "evaluate-single": evaluation.single,
+    "evaluate-busy": evaluation.busy,
+    "override": overrides.override,
+    "metrics": metrics.cost,
+    "fleet": fleet.reporting,
 }
 
-ON_REQUEST: dict[str, Row] = {}
+ON_REQUEST: dict[str, Row] = {
+    "wide-fanout": wide.fanouts,
+    "wide-requests": wide.requests,
+    "wide-sending": wide.sending,
+    "wide-receiving": wide.receiving,
+    "soak": soak.soak,
+}
 
 ALL = DEFAULT | ON_REQUEST
 

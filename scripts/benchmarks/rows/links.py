@@ -2,6 +2,9 @@
 
 from benchmarks import fanout
 from benchmarks.flags import Flags
+from benchmarks.load.child import GrpcChild, WebSocketChild
+from benchmarks.load.client import Endpoint
+from benchmarks.load.crowd import Timing
 from benchmarks.report import Table
 from benchmarks.rows.sync import faster
 from benchmarks.run import Run, if_installed
@@ -28,3 +31,19 @@ def _over_tls(run: Run, table: Table, *, deltas: bool, rounds: int, grpcio_targe
     faster(table, "grpcio", ours, fanout.of_grpcio(run, deltas=deltas, tls=True), grpcio_target)
     with if_installed(table):
         faster(table, "flagd", ours, fanout.of_flagd(run, tls=True)[1], 10)
+
+
+def websocket(run: Run, table: Table) -> None:
+    """One flag of 2,000 changes, for 1,000 child nodes over WebSocket"""
+
+    def to_children(kind: type[GrpcChild | WebSocketChild]) -> Timing:
+        with fanout.relay(run, Flags(fanout.FLAGS)) as relay:
+            address = Endpoint(relay.crowd.server.port)
+            relay.join(fanout.SUBSCRIBERS, lambda _: kind(address))
+            return relay.median(run.rounds(41))
+
+    ours, over_grpc = to_children(WebSocketChild), to_children(GrpcChild)
+    table.figures["WebSocket"] = ours.figures()
+    table.figures["gRPC"] = over_grpc.figures()
+    table.at_most("Time, against gRPC", ours.secs / over_grpc.secs, 2)
+    table.at_most("CPU, against gRPC", ours.cpu / over_grpc.cpu, 2)

@@ -1,0 +1,40 @@
+"""A parent of 1,000 nodes that report what they have applied, and send heartbeats."""
+
+import time
+
+from benchmarks import fanout
+from benchmarks.flags import Flags
+from benchmarks.load.child import ReportingChild
+from benchmarks.load.client import Endpoint
+from benchmarks.load.crowd import Timing
+from benchmarks.report import Table
+from benchmarks.run import Run
+
+HEARTBEAT_SECS = 30
+REPORT_SECS = 1  # A child reports no more often, so changes are this far apart.
+
+
+def reporting(run: Run, table: Table) -> None:
+    """One flag of 2,000 changes, for 1,000 child nodes that report"""
+    rounds = run.rounds(7)
+    with fanout.relay(run, Flags(fanout.FLAGS)) as relay:
+        crowd = relay.crowd
+        fanout.subscribe(run, relay, deltas=True)
+        plain = Timing.median(relay.each(rounds, every=REPORT_SECS))
+        crowd.disperse()
+        relay.join(fanout.SUBSCRIBERS, lambda _: ReportingChild(Endpoint(crowd.server.port)))
+        ours = Timing.median(relay.each(rounds, every=REPORT_SECS))
+
+        crowd.idle_until(time.perf_counter() + 2)  # The last change's snapshot gets written.
+        children = [child for child in crowd.clients.values() if isinstance(child, ReportingChild)]
+        gap = HEARTBEAT_SECS / len(children)
+        with crowd.server.measured():
+            cpu, started = crowd.server.cpu(), time.perf_counter()
+            for number, child in enumerate(children[: int(2 * run.load_secs / gap)], 1):
+                child.heartbeat()
+                crowd.idle_until(started + number * gap)
+            busy = (crowd.server.cpu() - cpu) / (time.perf_counter() - started)
+    table.figures["child nodes"] = ours.figures()
+    table.figures["plain delta subscribers"] = plain.figures()
+    table.at_most("Time, against plain subscribers", ours.secs / plain.secs, 1.5)
+    table.at_most("Share of a core while idle, with heartbeats", 100 * busy, 3, "%")
