@@ -4,10 +4,9 @@ import ssl
 from contextlib import suppress
 from typing import Any
 
-MAX_RECORD_BYTES = 16 * 1024
-# A MemoryBIO keeps its largest size for life, so we write one record at a time. Half-size records
-# save each subscriber 10 kB, for under a tenth more work on a snapshot.
-RECORD_BYTES = MAX_RECORD_BYTES // 2
+# A MemoryBIO keeps its largest size for life, so we write one record at a time. Records of half
+# this size would save each subscriber 10 kB, but clients pay by the record.
+RECORD_BYTES = 16 * 1024
 
 
 class TlsSession:
@@ -50,7 +49,7 @@ class TlsSession:
         try:
             # Asking first spares the common case an exception, which costs more than a record.
             while self._incoming.pending and not self.ended:
-                records.append(self._ssl.read(MAX_RECORD_BYTES))
+                records.append(self._ssl.read(RECORD_BYTES))
                 self.ended = not records[-1]
         except ssl.SSLWantReadError:
             pass
