@@ -23,3 +23,6 @@ class Outlet(Protocol):
         The rest follows by itself. Large parts are referred to, not copied. A dead peer raises
         nothing here: its handler is cancelled.
         """
+
+    def abandon(self) -> None:
+        """Send no more, and let the stream end without waiting for what is unsent."""
