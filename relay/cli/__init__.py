@@ -16,6 +16,8 @@ COMMANDS = {
     "serve": "run a node",
     "demo": "run an origin, a relay and an edge on this machine, and say what to try",
     "check": "check flag files and settings, without serving them",
+    "get": "show the flags that a node serves",
+    "watch": "show each change to a node's flags as it happens",
     "client": "make a key for a new client",
 }
 

@@ -1,5 +1,8 @@
 """Run an origin, a relay and an edge on this machine, and say what to try.
 
+  relay demo
+  relay demo --port 9000 --outage-secs 10
+
 It needs no files and no network, and leaves nothing behind. Ctrl-C ends it.
 """
 

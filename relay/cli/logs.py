@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from relay.cli.text import plain
+
 _COLOURS = {"WARNING": "33", "ERROR": "31", "CRITICAL": "31"}
 
 
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        # Messages quote flag keys and peers' words, which must not forge a line or move the cursor.
-        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.getMessage())
+        message = plain(record.getMessage())
         level = f"{record.levelname:<7}"
         if sys.stderr.isatty() and (colour := _COLOURS.get(record.levelname)):
             level = f"\x1b[{colour}m{level}\x1b[0m"

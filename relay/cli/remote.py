@@ -79,17 +79,17 @@ class Remote:
         self.url = f"{'https' if address.secure else 'http'}://{self.place}"
         self.state_dir: Path = arguments.state_dir or default_state_dir(address.port)
         self.key = self._find_key(operator)
+        self.headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
     def request(
         self, method: str, path: str, *, headers: dict[str, str] | None = None, **options: Any
     ) -> httpx.Response:
         """Any answer but a refusal of the key is the caller's to judge."""
-        sent = {**({"Authorization": f"Bearer {self.key}"} if self.key else {}), **(headers or {})}
+        sent = self.headers | (headers or {})
+        verify = self.tls("http/1.1") or False  # Plain HTTP need not load the system's CAs.
         direct = is_exempt(self.address.host, self.address.port)
         try:
-            with httpx.Client(
-                verify=self._tls(), trust_env=not direct, timeout=TIMEOUT_SECS
-            ) as client:
+            with httpx.Client(verify=verify, trust_env=not direct, timeout=TIMEOUT_SECS) as client:
                 response = client.request(method, self.url + path, headers=sent, **options)
         except (httpx.HTTPError, ssl.SSLError) as error:
             raise Failure(f"cannot reach {self.url}: {explain(error)}", UNREACHABLE) from None
@@ -98,15 +98,22 @@ class Remote:
             raise Failure(f"{self.url} refused: {complaint(response)}{hint}", REFUSED)
         return response
 
-    def json(self, path: str, **options: Any) -> Any:
-        """The body of a GET that has to succeed."""
+    def get(self, path: str, **options: Any) -> httpx.Response:
+        """A GET that has to succeed."""
         response = self.request("GET", path, **options)
         if not response.is_success:
-            raise Failure(f"{self.url} answered {response.status_code}: {complaint(response)}")
+            message = f"{self.url} answered {response.status_code}: {complaint(response)}"
+            raise Failure(message, UNREACHABLE if response.is_server_error else 1)
+        return response
+
+    def json(self, path: str, **options: Any) -> Any:
+        return self.json_of(self.get(path, **options))
+
+    def json_of(self, response: httpx.Response) -> Any:
         try:
             return response.json()
         except ValueError:
-            raise Failure(f"{self.url}{path} is not JSON; is that a relay node?") from None
+            raise Failure(f"{self.url} did not answer in JSON; is that a node?") from None
 
     @asynccontextmanager
     async def following(self, selector: str = "") -> AsyncIterator[NodeState]:
@@ -164,16 +171,16 @@ class Remote:
             return read_secret(own)
         return None
 
-    def _tls(self) -> ssl.SSLContext | bool:
+    def tls(self, protocol: str) -> ssl.SSLContext | None:
         if not self.address.secure:
-            return False  # There is nothing to verify, and loading the system's CAs takes a while.
+            return None
         arguments = self._arguments
         try:
             return client_context(
                 ca_file=arguments.ca_file,
                 cert_file=arguments.cert_file,
                 key_file=arguments.cert_key_file,
-                alpn="http/1.1",
+                alpn=protocol,
             )
         except ValueError as error:
             raise Failure(str(error), exit_code=2) from None

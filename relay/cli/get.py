@@ -1,0 +1,62 @@
+"""Show the flags that a node serves, overrides included, and how old they are.
+
+  relay get
+  relay get new-checkout --url relay.eu:8015
+  relay get --selector flagSetId=payments --json
+
+It exits with 1 if a named flag does not exist, 3 if the node cannot be reached or has no flags
+yet, and 4 if it refuses the key.
+"""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from relay.cli import Failure
+from relay.cli.remote import Remote, add_options
+from relay.cli.text import plain, print_table
+from relay.flags.overriding import MARKER
+from relay.wire import headers
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("keys", nargs="*", metavar="KEY", help="show these flags in full")
+    parser.add_argument("--selector", default="", help="such as flagSetId=payments")
+    parser.add_argument("--json", action="store_true", help="print a flagd document")
+    add_options(parser)
+
+
+def run(arguments: Namespace) -> None:
+    remote = Remote(arguments, operator=True)
+    response = remote.get("/v1/flags", params={"selector": arguments.selector})
+    flags: dict[str, Any] = remote.json_of(response).get("flags", {})
+    if missing := [key for key in arguments.keys if key not in flags]:
+        raise Failure(f"there is no flag {', '.join(map(repr, missing))}")
+    flags = {key: flags[key] for key in arguments.keys} or flags
+
+    if arguments.json:
+        print(json.dumps({"flags": flags}, indent=2))
+    elif arguments.keys:
+        for key, flag in flags.items():
+            lines = f"{key}: {json.dumps(flag, indent=2, ensure_ascii=False)}".split("\n")
+            print(*map(plain, lines), sep="\n")
+    else:
+        print_table(
+            ["FLAG", "SET", "STATE", "DEFAULT", "RULES"], [_row(*each) for each in flags.items()]
+        )
+    source, age = (response.headers.get(name, "?") for name in (headers.SOURCE, headers.AGE))
+    print(plain(f"{len(flags)} flags, source {source}, {age} s old"), file=sys.stderr)
+
+
+def _row(key: str, flag: dict[str, Any]) -> list[str]:
+    metadata, default = flag.get("metadata", {}), flag.get("defaultVariant")
+    value = json.dumps(flag["variants"].get(default), ensure_ascii=False)
+    rules = ["override"] * (MARKER in metadata) + ["targeting"] * bool(flag.get("targeting"))
+    return [
+        key,
+        str(metadata.get("flagSetId", "-")),
+        flag["state"],
+        f"{default} = {value[:40]}{'...' * (len(value) > 40)}" if default else "-",
+        ", ".join(rules) or "-",
+    ]
