@@ -23,12 +23,13 @@ from relay.config.address import FileAddress
 from relay.config.errors import BadSetting
 from relay.config.settings import Settings
 from relay.net.port import Port, open_listeners
-from relay.net.tls import server_context
+from relay.net.tls import certificate_expiry, server_context
 from relay.serve.children import ChildService
 from relay.serve.fanout import Fanout
 from relay.serve.flags import FlagsEndpoint
 from relay.serve.gate import Gate
 from relay.serve.health import Health
+from relay.serve.metrics import Metrics
 from relay.serve.streams import Streams
 from relay.serve.sync import SyncService
 from relay.state.access import WAY_IN, Access
@@ -133,8 +134,10 @@ async def _start_serving(
 ) -> Node:
     streams = Streams(state, settings.max_stream_secs)
     fanout = Fanout(state, settings.stall_secs, settings.min_read_bytes_per_sec)
+    metrics = Metrics(state, lambda: server.connections)
     routes = [
         *Health(state).routes(),
+        *metrics.routes(),
         *SyncService(state, streams, fanout).routes(),
         *ChildService(state, streams, fanout).routes(),
         *(FlagsEndpoint(state).routes() if settings.sync_http_enabled else []),
@@ -157,6 +160,7 @@ async def _start_serving(
         raise BadSetting(str(error)) from None
     port = listeners[0].socket.getsockname()[1]
     await nursery.start(server.serve, listeners)
+    nursery.start_soon(metrics.run)
 
     log.info(
         "%s is listening on %s port %d%s",
@@ -176,8 +180,14 @@ def _start_tls(
     if (tls := settings.tls) is None:
         return None
     files = tls.cert_file, tls.key_file, tls.client_ca_file
+
+    def load() -> ssl.SSLContext:
+        loaded = server_context(*files)
+        state.meters.set("certificate_expiry_timestamp", certificate_expiry(tls.cert_file))
+        return loaded
+
     try:
-        context = Reloading("TLS certificate", files, lambda: server_context(*files))
+        context = Reloading("TLS certificate", files, load)
     except ValueError as error:
         raise BadSetting(str(error)) from None
     nursery.start_soon(context.run, state.problems)
