@@ -28,6 +28,8 @@ class Result(msgspec.Struct, frozen=True, eq=False):
     value: Any = None
     error: ErrorCode | None = None
     details: str = ""
+    encodings: dict[object, bytes] = msgspec.field(default_factory=dict)
+    """For those who send it: its bytes in each form that has been needed."""
 
     __hash__ = object.__hash__
 
@@ -35,7 +37,7 @@ class Result(msgspec.Struct, frozen=True, eq=False):
 class CompiledFlag:
     def __init__(self, flag: Flag, fractional: HashVersion) -> None:
         definition = flag.definition()
-        self.flag = flag
+        self.flag, self.fractional = flag, fractional
         self._key = flag.key
         self._metadata = definition.get("metadata", {})
         self._variants = definition["variants"]
