@@ -25,6 +25,7 @@ from relay.config.settings import Settings
 from relay.net.port import Port, open_listeners
 from relay.net.tls import certificate_expiry, server_context
 from relay.serve.children import ChildService
+from relay.serve.evaluation import evaluation_routes
 from relay.serve.fanout import Fanout
 from relay.serve.flags import FlagsEndpoint
 from relay.serve.gate import Gate
@@ -139,6 +140,7 @@ async def _start_serving(
         *Health(state).routes(),
         *metrics.routes(),
         *SyncService(state, streams, fanout).routes(),
+        *evaluation_routes(state, streams, fanout, settings.cors_origins),
         *ChildService(state, streams, fanout).routes(),
         *(FlagsEndpoint(state).routes() if settings.sync_http_enabled else []),
     ]
