@@ -10,7 +10,7 @@ Whenever what we serve is not what the link says, the age grows.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -34,7 +34,10 @@ class Intake:
     ) -> None:
         self.source = source
         self.feeder: Link | None = None
+        self.has_delivered = False
+        """Whether any link has fed the source since the node started."""
         self.changed = Signal()
+        self.on_changes: Callable[[Changes], None] = lambda changes: None
         self._state = state
         self._settings = settings
         self._grace_secs = grace_secs
@@ -90,6 +93,7 @@ class Intake:
             (link.name for link in self._links if self._is_connected(link)), None
         )
         self._state.store.commit(source, changes)
+        self.on_changes(changes)
         for link in self._links:
             self._explain(link)
         self.changed.fire()
@@ -143,7 +147,7 @@ class Intake:
         if link is None:
             self._cut_off(trio.current_time())
             return
-        link.dirty = None
+        link.dirty, self.has_delivered = None, True
         self._grace_ends = trio.current_time() + self._grace_secs
         if not self.source.is_file:
             log.info("connected to %s: %d flags", link.name, len(link.flags))
