@@ -33,15 +33,12 @@ from relay.serve.health import Health
 from relay.serve.metrics import Metrics
 from relay.serve.streams import Streams
 from relay.serve.sync import SyncService
+from relay.sources import Sources
 from relay.state.access import WAY_IN, Access
 from relay.state.node import NodeState
 from relay.state.source import Source
 from relay.state.store import Store
 from relay.storage.folder import default_state_dir, locked
-from relay.upstream.file import follow_file
-from relay.upstream.follow import Follower
-from relay.upstream.intake import Intake
-from relay.upstream.session import Credentials
 from relay.watch import Reloading
 
 log = logging.getLogger(__name__)
@@ -84,18 +81,20 @@ async def open_node(settings: Settings) -> AsyncIterator[Node]:
     """Run a node for the length of the block. One that cannot start raises BadSetting."""
     state = new_state(settings, secrets.token_hex(8))
     state_dir = settings.state_dir or default_state_dir(settings.sync_port)
+    sources = Sources(state, settings, state_dir)
     failure = None
     with locked(state_dir, state.problems):
         async with trio.open_nursery() as nursery:
             try:
-                await _start_sources(nursery, state, settings)
+                await sources.start(nursery)
                 node = await _start_serving(nursery, state, settings, state_dir)
             except BadSetting as error:
                 failure = error
             else:
-                nursery.start_soon(_settle, state, settings)
+                nursery.start_soon(sources.settle)
                 nursery.start_soon(_tick, state)
                 yield node
+                await sources.save()
             nursery.cancel_scope.cancel()
     if failure:
         raise failure  # Outside the nursery, so that it is not wrapped in a group.
@@ -115,19 +114,6 @@ def new_state(settings: Settings, node_id: str) -> NodeState:
     store = Store(node_id, sources, context=settings.context, fractional=settings.fractional)
     access = Access(store, settings.policy())
     return NodeState(node_id, settings.node_name, store, access, settings.ready_max_age_secs)
-
-
-async def _start_sources(nursery: trio.Nursery, state: NodeState, settings: Settings) -> None:
-    for source, options in zip(state.store.sources, settings.sources, strict=True):
-        if isinstance(address := options.address, FileAddress):
-            intake = Intake(state, source, settings, grace_secs=0)
-            fault = await nursery.start(follow_file, address.path, intake, settings)
-            if source.freshness is None:
-                raise BadSetting(f"{source.name}: {fault}")
-        else:
-            credentials = Credentials(options)
-            intake = Intake(state, source, settings, options.empty_grace_secs)
-            nursery.start_soon(Follower(state, settings, options, credentials, intake).run)
 
 
 async def _start_serving(
@@ -194,11 +180,6 @@ def _start_tls(
         raise BadSetting(str(error)) from None
     nursery.start_soon(context.run, state.problems)
     return lambda: context.value
-
-
-async def _settle(state: NodeState, settings: Settings) -> None:
-    await trio.sleep(settings.startup_wait_secs)
-    state.settle()
 
 
 async def _tick(state: NodeState) -> NoReturn:
