@@ -106,7 +106,7 @@ def new_state(settings: Settings, node_id: str) -> NodeState:
     sources = [
         Source(
             options.source_name,
-            [address.name for address in options.network_addresses] or [options.source_name],
+            options.link_names,
             is_file=isinstance(options.address, FileAddress),
         )
         for options in settings.sources

@@ -33,6 +33,21 @@ class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         return f"<{type(self).__name__}>"  # Settings hold secrets.
 
 
+class OAuthSettings(_Section, frozen=True, kw_only=True):
+    token_url: str
+    client_id: str = ""
+    client_secret: str = ""
+    client_dir: Path | None = None
+    """Holds the files client-id and client-secret, which are read again for each token."""
+
+    def __post_init__(self) -> None:
+        address = parse_address(self.token_url)
+        if isinstance(address, FileAddress) or address.transport != "http":
+            raise BadSetting("token_url must be an http:// or https:// URL")
+        if not self.client_dir and not (self.client_id and self.client_secret):
+            raise BadSetting("oauth needs client_id and client_secret, or client_dir")
+
+
 class SourceSettings(_Section, frozen=True, kw_only=True):
     uri: str
     name: Name | None = None
@@ -53,6 +68,8 @@ class SourceSettings(_Section, frozen=True, kw_only=True):
     incremental_updates: bool = False
     """As in flagd: each message replaces only the flag sets that it names."""
     headers: dict[str, str] = {}
+    oauth: OAuthSettings | None = None
+    """Get a token for HTTP polls by OAuth's client-credentials flow."""
     interval_secs: Interval = 5
     """Between HTTP polls."""
     timeout_secs: Interval = 30
@@ -82,6 +99,12 @@ class SourceSettings(_Section, frozen=True, kw_only=True):
             raise BadSetting("a fallback cannot be a file; [bootstrap] starts a node from one")
         elif (self.ca_file or self.cert_file) and not any(a.secure for a in self.network_addresses):
             raise BadSetting("ca_file and cert_file need grpcs://, https:// or wss://")
+        if self.oauth and not any(a.transport == "http" for a in self.network_addresses):
+            raise BadSetting("oauth is for http:// and https:// sources")
+
+    def without_secrets(self) -> SourceSettings:
+        """What is left of it cannot change while the node runs."""
+        return msgspec.structs.replace(self, client_secret=None, headers={})
 
     @property
     def address(self) -> Address | FileAddress:
@@ -96,6 +119,12 @@ class SourceSettings(_Section, frozen=True, kw_only=True):
     @property
     def source_name(self) -> str:
         return self.name or self.address.name
+
+    @property
+    def link_names(self) -> list[str]:
+        """One for each URI, and unlike those of another source on the same server."""
+        names = [self.source_name, *(address.name for address in self.network_addresses[1:])]
+        return [f"{name} {self.selector}".strip() for name in names]
 
 
 class RetrySettings(_Section, frozen=True, kw_only=True):
@@ -204,6 +233,10 @@ class Settings(_Section, frozen=True, kw_only=True):
         for client in self.clients:
             if client.team is not None and client.team not in self.teams:
                 raise BadSetting(f"client {client.id!r} is in {client.team!r}, which is not a team")
+        only_files = self.sources and not any(source.network_addresses for source in self.sources)
+        if only_files and not isinstance(self.allow_anonymous, bool):
+            for team in self.allow_anonymous - self.teams.keys():
+                raise BadSetting(f"allow_anonymous names {team!r}, which is not a team")
         if self.bootstrap and not any(source.network_addresses for source in self.sources):
             raise BadSetting("[bootstrap] fills a network source, and there is none")
 
