@@ -1,27 +1,21 @@
-"""The nodes below this one, as they report themselves."""
+"""The nodes below this one, as they report themselves. What they can make it hold is bounded."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import msgspec
+import trio
+from msgspec.structs import replace
 
+from relay.state import tree
 from relay.state.clients import Grant
 from relay.state.signal import Signal
+from relay.state.tree import MAX_NAME, Report
 
-
-class Report(msgspec.Struct):
-    """What a node says of itself and those below it."""
-
-    id: str = ""
-    name: str = ""
-    role: str = ""
-    version: str = ""
-    state: str = ""
-    subscribers: int = 0
-    overrides: int = 0
-    synced: bool = False
-    """Whether it has applied its parent's newest flags and overrides. The parent fills this in."""
-    children: list[Report] = []
+REMEMBER_SECS = 900  # Long enough for someone who was paged to come and look.
+MAX_DEPARTED = 10_000
+MAX_WEIGHT = 2_000_000  # Of all reports that list further nodes: twice 10,000 ordinary ones.
+HEARTBEAT_GRACE_SECS = 10
 
 
 class Child:
@@ -31,38 +25,124 @@ class Child:
         self, fleet: Fleet, node_id: str, name: str, grant: Grant, is_newest: Callable[[int], bool]
     ) -> None:
         self.grant = grant
-        self.report = Report(node_id, name)
+        self.report = Report(node_id[:MAX_NAME], name[:MAX_NAME], state="starting", source=None)
+        self.weight = 0
+        self.reported_at = self.contact_at = trio.current_time()
         self._fleet = fleet
-        self._is_newest = is_newest
+        self._is_newest: Callable[[int], bool] | None = is_newest
         self._applied = 0
+        self._teams = None if grant.teams is None else tuple(sorted(grant.teams))
 
     @property
     def synced(self) -> bool:
         """Whether it serves this node's newest flags and overrides."""
-        return self._is_newest(self._applied)
+        return self._is_newest is not None and self._is_newest(self._applied)
 
-    def heard(self, applied_revision: int, report: bytes) -> None:
+    def is_lost(self, now: float) -> bool:
+        """A frozen or cut-off node can leave its stream open, but it sends no heartbeats."""
+        interval = self.report.heartbeat_secs
+        patience = 2 * interval + min(2 * interval, HEARTBEAT_GRACE_SECS)
+        return self._is_newest is None or now - self.contact_at > patience
+
+    def spoke(self) -> None:
+        self.contact_at = trio.current_time()
+
+    def heard(self, applied_revision: int, data: bytes) -> None:
         """Raises ValueError if the report is unreadable."""
-        self.report = msgspec.json.decode(report, type=Report)
+        report, weight = tree.decode(data)
+        self.report = replace(report, id=self.report.id, name=self.report.name, teams=None)
+        self.reported_at = self.contact_at = trio.current_time()
         self._applied = applied_revision
-        self._fleet.changed.fire()
+        if self in self._fleet.children:
+            self._fleet.weigh(self, weight)
+
+    def hung_up(self) -> None:
+        if not self.is_lost(trio.current_time()):
+            self.spoke()
+        self._is_newest = None  # It would keep the stream and its view in memory.
+
+    def as_of(self, now: float, *, keys: bool = True) -> Report:
+        """Its last report, aged, with what only its parent can say."""
+        lost = self.is_lost(now)
+        return replace(
+            tree.aged(self.report, now - self.reported_at, keys=keys),
+            synced=not lost and self.synced,
+            teams=self._teams,
+            silent_secs=tree.later(0, now - self.contact_at) if lost else None,
+        )
 
 
 class Fleet:
     def __init__(self) -> None:
         self.children: set[Child] = set()
+        """Those with an open stream."""
         self.changed = Signal()
+        self._departed = OrderedDict[tuple[str | None, str], Child]()
+        self._version = 0
+        self._weight = 0
+
+    def __iter__(self) -> Iterator[Child]:
+        """The children, and those that left not long ago."""
+        self._forget_the_departed()
+        yield from self.children
+        yield from self._departed.values()
+
+    def standing(self) -> object:
+        """A cheap value that is equal for as long as nothing changes but the time."""
+        self._forget_the_departed()
+        now = trio.current_time()
+        return self._version, [None if c.is_lost(now) else c.synced for c in self.children]
 
     @contextmanager
     def joined(
         self, node_id: str, name: str, grant: Grant, is_newest: Callable[[int], bool]
     ) -> Iterator[Child]:
         child = Child(self, node_id, name, grant, is_newest)
-        if node_id:  # A tool has none.
-            self.children.add(child)
-        self.changed.fire()
+        if not node_id:  # A tool has none.
+            yield child
+            return
+        identity = grant.client_id, child.report.name  # A restart changes the id.
+        self._forget(identity)
+        self.children.add(child)
+        self._announce()
         try:
             yield child
         finally:
-            self.children.discard(child)
-            self.changed.fire()
+            self.children.remove(child)
+            child.hung_up()
+            self._forget(identity)
+            self._departed[identity] = child
+            self._forget_the_departed()
+            self._announce()
+
+    def weigh(self, child: Child, weight: int) -> None:
+        """Make room for a child's new report, at the cost of whoever takes the most."""
+        self._set_weight(child, weight)
+        while self._weight > MAX_WEIGHT:
+            heaviest = max(self, key=lambda each: each.weight)
+            smaller = tree.fitted(heaviest.report, heaviest.weight // 2)
+            heaviest.report, weight = tree.decode(smaller)
+            self._set_weight(heaviest, weight)
+        self._announce()
+
+    def _set_weight(self, child: Child, weight: int) -> None:
+        weight = weight if child.report.children else 0  # One node is small beside its connection.
+        self._weight += weight - child.weight
+        child.weight = weight
+
+    def _forget(self, identity: tuple[str | None, str]) -> None:
+        if child := self._departed.pop(identity, None):
+            self._weight -= child.weight
+            self._version += 1
+
+    def _forget_the_departed(self) -> None:
+        long_ago = trio.current_time() - REMEMBER_SECS
+        while self._departed:
+            identity, first = next(iter(self._departed.items()))
+            if first.contact_at > long_ago and len(self._departed) <= MAX_DEPARTED:
+                break
+            self._forget(identity)
+
+    def _announce(self) -> None:
+        self._version += 1
+        self.changed.fire()

@@ -23,6 +23,7 @@ class NodeState:
     store: Store
     access: Access
     ready_max_age_secs: float | None
+    heartbeat_secs: float = 30
     fleet: Fleet = field(default_factory=Fleet)
     problems: Problems = field(default_factory=Problems)
     usage: Usage = field(default_factory=Usage)
@@ -50,7 +51,7 @@ class NodeState:
 
     @property
     def subscribers(self) -> int:
-        return self.streams.total()
+        return self.streams.total() - self.streams["fleet"]  # The fleet page takes no flags.
 
     def settle(self) -> None:
         self.settled = True
