@@ -28,6 +28,7 @@ from relay.serve.children import ChildService
 from relay.serve.evaluation import evaluation_routes
 from relay.serve.fanout import Fanout
 from relay.serve.flags import FlagsEndpoint
+from relay.serve.fleet import FleetEndpoints
 from relay.serve.gate import Gate
 from relay.serve.health import Health
 from relay.serve.metrics import Metrics
@@ -113,7 +114,14 @@ def new_state(settings: Settings, node_id: str) -> NodeState:
     ]
     store = Store(node_id, sources, context=settings.context, fractional=settings.fractional)
     access = Access(store, settings.policy())
-    return NodeState(node_id, settings.node_name, store, access, settings.ready_max_age_secs)
+    return NodeState(
+        node_id,
+        settings.node_name,
+        store,
+        access,
+        settings.ready_max_age_secs,
+        settings.heartbeat_secs,
+    )
 
 
 async def _start_serving(
@@ -125,6 +133,7 @@ async def _start_serving(
     routes = [
         *Health(state).routes(),
         *metrics.routes(),
+        *FleetEndpoints(state, streams, private=settings.policy().private).routes(),
         *SyncService(state, streams, fanout).routes(),
         *evaluation_routes(state, streams, fanout, settings.cors_origins),
         *ChildService(state, streams, fanout).routes(),

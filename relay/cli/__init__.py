@@ -18,6 +18,7 @@ COMMANDS = {
     "check": "check flag files and settings, without serving them",
     "get": "show the flags that a node serves",
     "watch": "show each change to a node's flags as it happens",
+    "status": "show every node below one, or wait until a change has reached them all",
     "client": "make a key for a new client",
 }
 
