@@ -1,13 +1,7 @@
 """Random rules and contexts give what flagd gives, and with v3 what flagd's Python core gives."""
 
 import json
-import os
-import socket
-import subprocess
-import time
-from contextlib import ExitStack, contextmanager
 
-import httpx
 import pytest
 from openfeature.contrib.tools.flagd.core import FlagdCore
 from openfeature.evaluation_context import EvaluationContext
@@ -15,54 +9,22 @@ from openfeature.evaluation_context import EvaluationContext
 from relay.flags.evaluation import compile_flag
 from relay.flags.flag import Flag
 from tests.evaluation.random_rules import Sensible, Wild, flag
-
-
-@contextmanager
-def flagd_ofrep(flags, folder):
-    """The real flagd serving these flags, as a function from a context to its bulk answer."""
-    if not (program := os.environ.get("FLAGD_BIN")):
-        pytest.skip("FLAGD_BIN does not name the flagd program")
-    (folder / "flags.json").write_text(json.dumps({"flags": flags}))
-    with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
-        ports = {o: s.getsockname()[1] for o, s in zip("pmgr", sockets, strict=True)}
-    with (
-        subprocess.Popen(
-            [program, "start", "--uri=file:flags.json", *(f"-{o}={p}" for o, p in ports.items())],
-            cwd=folder,
-            env=os.environ | {"OTEL_TRACES_EXPORTER": "none"},
-            stderr=subprocess.DEVNULL,
-        ) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{ports['r']}", timeout=60, trust_env=False) as web,
-    ):
-
-        def evaluate(context):
-            try:
-                return web.post("/ofrep/v1/evaluate/flags", json={"context": context}).json()[
-                    "flags"
-                ]
-            except httpx.ConnectError:
-                return []
-
-        try:
-            deadline = time.monotonic() + 60
-            while len(evaluate({})) < len(flags):
-                assert process.poll() is None and time.monotonic() < deadline, "flagd did not start"
-                time.sleep(0.05)
-            yield evaluate
-        finally:
-            process.kill()
+from tests.support.flagd import Flagd
+from tests.support.nodes import write_flags
 
 
 @pytest.mark.parametrize("generator", [Sensible, Wild])
-def test_v2_agrees_with_flagd(generator, tmp_path):
+async def test_v2_agrees_with_flagd(generator, flag_file):
     source = generator(2027)
     flags = {f"flag-{n}": flag(source.rule(), source.choice(["a", ""])) for n in range(1500)}
     compiled = {key: compile_flag(Flag.of(key, each), "v2") for key, each in flags.items()}
     reasons, other_codes = set(), 0
-    with flagd_ofrep(flags, tmp_path) as evaluate:
+    write_flags(flag_file, flags | {"loaded": flag({})})
+    async with Flagd("--uri", f"file:{flag_file}") as flagd:
+        await flagd.until("loaded", "value of a")
         for context in [source.context() for _ in range(10)]:
-            answers = evaluate(context)
+            answers = (await flagd.evaluate("", context))["flags"]
+            answers = [answer for answer in answers if answer["key"] != "loaded"]
             assert len(answers) == len(flags)
             for theirs in answers:
                 ours = compiled[theirs["key"]].evaluate(context)

@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from openfeature.schemas.protobuf.flagd.evaluation.v2.evaluation_pb2 import ResolveIntRequest
 
@@ -24,7 +24,6 @@ def request(key, context):
     return ResolveIntRequest(flag_key=key, context=context).SerializeToString()
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.text(), contexts)
 def test_reads_what_protobuf_wrote(key, context):
     unknown_fields = b"\x18\x81\x01\x25abcd\xa2\x06\x02hi"

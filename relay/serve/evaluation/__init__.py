@@ -12,6 +12,7 @@ from relay.serve.evaluation.ofrep import Ofrep
 from relay.serve.evaluation.plain import PlainEvaluation
 from relay.serve.evaluation.rpc import Resolver
 from relay.serve.evaluation.sse import RefetchStreams
+from relay.serve.evaluation.usage import UsageEndpoint
 from relay.serve.fanout import Fanout
 from relay.serve.routes import Route
 from relay.serve.streams import Streams
@@ -30,4 +31,5 @@ def evaluation_routes(
         *PlainEvaluation(state, evaluator, cors).routes(),
         *Resolver(evaluator).routes(),
         *EventStreams(state, streams, fanout).routes(),
+        *UsageEndpoint(state).routes(),
     ]
