@@ -19,6 +19,7 @@ COMMANDS = {
     "get": "show the flags that a node serves",
     "watch": "show each change to a node's flags as it happens",
     "status": "show every node below one, or wait until a change has reached them all",
+    "usage": "show how often each flag is evaluated",
     "client": "make a key for a new client",
 }
 
