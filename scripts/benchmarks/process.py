@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import tempfile
@@ -17,6 +16,7 @@ from benchmarks import Failure
 LOAD_CORE, SERVER_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
 PATIENCE_SECS = 240  # flagd takes tens of seconds over one large fan-out.
+WAIT_SECS = 45  # For anything else that a server does.
 
 
 def free_ports(count: int) -> list[int]:
@@ -77,20 +77,15 @@ class Process:
                 if log := self._log.read()[-1500:].decode(errors="replace").strip():
                     error.add_note(f"{self.name}'s log ends:\n{log}")
 
-    def stop(self) -> None:
-        """Let it shut down in its own way."""
-        self.child.send_signal(signal.SIGTERM)
-        self.child.wait(PATIENCE_SECS)
-
     def wait_until(
         self, condition: Callable[[], object], what: str, *, every: float = 0.01
     ) -> None:
-        deadline = time.monotonic() + PATIENCE_SECS
+        deadline = time.monotonic() + WAIT_SECS
         while not condition():
             if self.child.poll() is not None:
                 raise Failure(f"{self.name} exited with {self.child.returncode} before {what}")
             if time.monotonic() > deadline:
-                raise Failure(f"{self.name} took over {PATIENCE_SECS} s before {what}")
+                raise Failure(f"{self.name} took over {WAIT_SECS} s before {what}")
             time.sleep(every)
 
     def cpu(self) -> float:

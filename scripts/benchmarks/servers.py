@@ -18,7 +18,7 @@ import trustme
 from benchmarks import Missing
 from benchmarks.backend import Backend
 from benchmarks.baselines import control
-from benchmarks.load.http import answers
+from benchmarks.load.http import READY, Request, answers
 from benchmarks.process import Process, free_ports
 from benchmarks.profiling import Profiled
 
@@ -101,7 +101,7 @@ class Servers:
             settings["tls"] = {"cert_file": str(files.cert), "key_file": str(files.key)}
         context = self.certificates.for_http if tls else None
         with self.launch_relay(settings, folder or self.folder(), env) as relay:
-            relay.wait_until(lambda: answers(relay.port, "/readyz", context), "it was ready")
+            relay.wait_until(lambda: answers(relay.port, READY, context), "it was ready")
             yield relay
 
     @contextlib.contextmanager
@@ -122,7 +122,9 @@ class Servers:
         # By default it traces every call, and exports to a collector.
         with Flagd("flagd", command, port=sync, env={"OTEL_TRACES_EXPORTER": "none"}) as flagd:
             flagd.rpc_port, flagd.ofrep_port = rpc, ofrep
-            flagd.wait_until(lambda: answers(management, "/readyz"), "it was ready")
+            # It reports ready before it has its flags.
+            known = Request(f"/ofrep/v1/evaluate/flags/{backend.flags.keys[0]}", "POST", body="{}")
+            flagd.wait_until(lambda: answers(ofrep, known), "it had its flags")
             yield flagd
 
     @contextlib.contextmanager
@@ -140,7 +142,7 @@ class Servers:
         (port,) = free_ports(1)
         command = [sys.executable, "-m", "benchmarks.baselines.h11_constant", port, body.decode()]
         with Process("h11", command, port=port) as server:
-            server.wait_until(lambda: answers(port, "/"), "it was ready")
+            server.wait_until(lambda: answers(port, Request("/")), "it was ready")
             yield server
 
     @contextlib.contextmanager
@@ -155,7 +157,7 @@ class Servers:
         (folder / "nginx.conf").write_text(_NGINX.format(port=port))
         command = [program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
         with Process("nginx", command, port=port) as nginx:
-            nginx.wait_until(lambda: answers(port, path), "it was ready")
+            nginx.wait_until(lambda: answers(port, Request(path)), "it was ready")
             yield nginx
 
 

@@ -49,6 +49,9 @@ class Request:
         return Request(self.path, self.method, headers, body)
 
 
+READY = Request("/readyz")
+
+
 @dataclass(frozen=True)
 class Response:
     status: int
@@ -88,9 +91,9 @@ def fetch(
     return response
 
 
-def answers(port: int, path: str, tls: ssl.SSLContext | None = None) -> bool:
+def answers(port: int, request: Request, tls: ssl.SSLContext | None = None) -> bool:
     try:
-        return fetch(port, Request(path), expect=None, tls=tls).status == 200
+        return fetch(port, request, expect=None, tls=tls).status == 200
     except ConnectionError:
         return False
 

@@ -20,7 +20,7 @@ def cost(run: Run, table: Table) -> None:
     """CPU with metrics on, and with OTEL_SDK_DISABLED=true"""
 
     def change(relay: fanout.Fanout) -> float:
-        return relay.median(15).cpu
+        return relay.once().cpu
 
     def poll(relay: fanout.Fanout) -> float:
         server = relay.crowd.server
@@ -29,10 +29,10 @@ def cost(run: Run, table: Table) -> None:
     def evaluate(relay: fanout.Fanout) -> float:
         return rate(relay.crowd.server, ofrep(rollout(relay.flags)), 1).cpu
 
-    works: dict[str, Callable[[fanout.Fanout], float]] = {
-        "a change for 1,000 subscribers": change,
-        "a 304": poll,
-        "an evaluation": evaluate,
+    works: dict[str, tuple[Callable[[fanout.Fanout], float], int]] = {
+        "a change for 1,000 subscribers": (change, run.rounds(61)),
+        "a 304": (poll, run.load_secs),
+        "an evaluation": (evaluate, run.load_secs),
     }
     with contextlib.ExitStack() as stack:
         off, on = (
@@ -44,16 +44,17 @@ def cost(run: Run, table: Table) -> None:
         for relay in (off, on):
             fanout.subscribe(run, relay, deltas=True)
         _scrape(on)
-        for name, work in works.items():
+        for name, (work, rounds) in works.items():
             # In turns, since the difference is smaller than the machine's drift.
-            turns = [(work(off), work(on), _scrape(on)) for _ in range(run.load_secs)]
+            turns = [(work(off), work(on), _scrape(on)) for _ in range(rounds)]
             without, counted, scrape = map(statistics.median, zip(*turns, strict=True))
             table.figures[name] = {
                 "off, CPU µs": without * 1e6,
                 "on, CPU µs": counted * 1e6,
                 "the next scrape, CPU ms": scrape * 1000,
             }
-            share = counted / without - 1 + scrape / SCRAPE_SECS
+            ratio = statistics.median(on / off for off, on, _ in turns)
+            share = ratio - 1 + scrape / SCRAPE_SECS
             table.at_most(f"Added to {name}, with a scrape every 15 s", 100 * share, 5, "%")
 
 

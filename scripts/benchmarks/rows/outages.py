@@ -10,7 +10,7 @@ import msgspec
 from benchmarks import Failure, fanout
 from benchmarks.backend import Backend
 from benchmarks.flags import Flags
-from benchmarks.load.http import Request, answers, fetch
+from benchmarks.load.http import READY, Request, answers, fetch
 from benchmarks.process import Process
 from benchmarks.report import LINEAR, Table
 from benchmarks.run import Run
@@ -51,7 +51,7 @@ def _flag_file(_: Run, flags: Flags, folder: Path) -> str:
 
 def _start(run: Run, uri: str, folder: Path, count: int) -> float:
     with run.servers.launch_relay({"sources": [{"uri": uri}]}, folder) as relay:
-        relay.wait_until(lambda: answers(relay.port, "/readyz"), "it was ready", every=0.002)
+        relay.wait_until(lambda: answers(relay.port, READY), "it was ready", every=0.002)
         secs = time.perf_counter() - relay.started
         detail = msgspec.json.decode(fetch(relay.port, Request("/health/detail")).body)
     if detail["flags"] != count:

@@ -131,7 +131,7 @@ def receiving(run: Run, table: Table) -> None:
         "deltas": "per-flag deltas",
     }
     starts: dict[str, Callable[[Backend], contextlib.AbstractContextManager[Process]]] = {
-        "relay": run.servers.relay,
+        "relay": partial(run.servers.relay, local_snapshots=False),
         "flagd": run.servers.flagd,
     }
     for name, start in starts.items():
@@ -141,6 +141,7 @@ def receiving(run: Run, table: Table) -> None:
                     flags = Flags(fanout.FLAGS, sets=20, seed=SEED)
                     with Backend(flags, style) as backend, start(backend) as server:
                         table.figures[f"{name}, {label}"] = _receive(run, backend, server)
+    table.notes.append("The relay's local snapshots are off here, as flagd writes none.")
 
 
 def _receive(run: Run, backend: Backend, server: Process) -> dict[str, float]:
