@@ -22,6 +22,7 @@ import trio
 from relay.config.address import FileAddress
 from relay.config.errors import BadSetting
 from relay.config.settings import Settings
+from relay.kill_switch import KillSwitch
 from relay.net.port import Port, open_listeners
 from relay.net.tls import certificate_expiry, server_context
 from relay.serve.children import ChildService
@@ -87,8 +88,10 @@ async def open_node(settings: Settings) -> AsyncIterator[Node]:
     with locked(state_dir, state.problems):
         async with trio.open_nursery() as nursery:
             try:
-                await sources.start(nursery)
-                node = await _start_serving(nursery, state, settings, state_dir)
+                kill_switch = KillSwitch(state, settings, state_dir)
+                async with kill_switch.starting(nursery):
+                    await sources.start(nursery)
+                node = await _start_serving(nursery, state, settings, state_dir, kill_switch)
             except BadSetting as error:
                 failure = error
             else:
@@ -125,7 +128,11 @@ def new_state(settings: Settings, node_id: str) -> NodeState:
 
 
 async def _start_serving(
-    nursery: trio.Nursery, state: NodeState, settings: Settings, state_dir: Path
+    nursery: trio.Nursery,
+    state: NodeState,
+    settings: Settings,
+    state_dir: Path,
+    kill_switch: KillSwitch,
 ) -> Node:
     streams = Streams(state, settings.max_stream_secs)
     fanout = Fanout(state, settings.stall_secs, settings.min_read_bytes_per_sec)
@@ -137,6 +144,7 @@ async def _start_serving(
         *SyncService(state, streams, fanout).routes(),
         *evaluation_routes(state, streams, fanout, settings.cors_origins),
         *ChildService(state, streams, fanout).routes(),
+        *kill_switch.routes(fanout),
         *(FlagsEndpoint(state).routes() if settings.sync_http_enabled else []),
     ]
     gate = Gate(state, routes)

@@ -155,11 +155,7 @@ class OverrideSettings(_Section, frozen=True, kw_only=True):
     ca_file: Path | None = None
     """The key and CA with which to follow the peers."""
     zookeeper: str | None = None
-    """Hosts, as "host:port,host:port/chroot", that keep the store instead."""
-
-    def __post_init__(self) -> None:
-        if self.peers and self.zookeeper:
-            raise BadSetting("give peers or zookeeper, not both")
+    """Hosts, as "host:port,host:port/chroot", that keep the store. Peers then only confirm."""
 
 
 class TeamSettings(_Section, frozen=True, kw_only=True):
