@@ -101,6 +101,9 @@ class FlagData(_Strict, frozen=True, eq=False):
         # By bytes, because Python holds that True == 1 == 1.0.
         return isinstance(other, FlagData) and canonical(self) == canonical(other)
 
+    def __ne__(self, other: object) -> bool:  # A Struct's own does not follow from __eq__.
+        return not self == other
+
     @property
     def override_id(self) -> OverrideId:
         return self.flag_set_id, self.id

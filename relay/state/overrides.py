@@ -32,10 +32,6 @@ class OperatorStore(Protocol):
     plain_ids: bool
     """Whether an override of the unnamed set is best stored as one of every set, as Vespa's are."""
 
-    @property
-    def problem(self) -> str | None:
-        """What is wrong with the store just now, if anything."""
-
     async def write(
         self, override_id: OverrideId, data: FlagData | None, *, author: str, reason: str | None
     ) -> None:

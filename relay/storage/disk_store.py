@@ -7,6 +7,7 @@ import trio
 from relay.flags.records import Record
 from relay.flags.vespa import FlagData, OverrideId
 from relay.state.overrides import Overrides, StoreUnavailable
+from relay.state.problems import Problems
 from relay.storage.audit import AuditLog
 from relay.storage.journal import DamagedJournal, Journal
 
@@ -14,11 +15,13 @@ from relay.storage.journal import DamagedJournal, Journal
 class DiskStore:
     plain_ids = False
 
-    def __init__(self, state_dir: Path, overrides: Overrides, audit: AuditLog) -> None:
+    def __init__(
+        self, state_dir: Path, overrides: Overrides, audit: AuditLog, problems: Problems
+    ) -> None:
         """Load the store. Raises DamagedJournal, since to carry on would lift a kill."""
         self._overrides = overrides
         self._audit = audit
-        self._journal = Journal(state_dir / "overrides.log", overrides.stored, Record)
+        self._journal = Journal(state_dir / "overrides.log", overrides.stored, Record, problems)
         self._writing = trio.Lock()
         try:
             self._journal.load()
@@ -27,10 +30,6 @@ class DiskStore:
                 f"{error}. Starting without it could lift a kill switch: restore it, "
                 f"or move it away to start with the overrides of this node's peers, if any"
             ) from error
-
-    @property
-    def problem(self) -> str | None:
-        return self._journal.problem
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Save what peers merge into the store, until cancelled."""
@@ -49,7 +48,7 @@ class DiskStore:
                 try:
                     await self._journal.save([record])
                 except OSError as error:
-                    raise StoreUnavailable(self._journal.problem) from error
+                    raise StoreUnavailable(self._journal.explain(error)) from error
             before = overrides.live(held)
             overrides.stored.merge([record])
             await self._audit.add(

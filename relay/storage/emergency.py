@@ -4,7 +4,6 @@ Its last good overrides are kept in the state folder, with the time at which eac
 """
 
 import fcntl
-import logging
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -17,12 +16,13 @@ import trio
 from relay.flags.records import Record
 from relay.flags.vespa import BadFlagData, FlagData, OverrideId, encode_flag_list, parse_flag_list
 from relay.state.overrides import Overrides
+from relay.state.problems import Problems
 from relay.storage.audit import AuditLog
 from relay.storage.disk import write_atomically
 from relay.storage.journal import Journal
 from relay.watch import read_file, watch_file
 
-logger = logging.getLogger(__name__)
+_SUBJECT = "emergency file"
 
 
 class EmergencyFile:
@@ -32,15 +32,18 @@ class EmergencyFile:
         state_dir: Path,
         overrides: Overrides,
         audit: AuditLog,
+        problems: Problems,
         misfit: Callable[[FlagData], str | None],
     ) -> None:
         """`misfit` says why an override does not fit the flags that the node holds, if so."""
         self.path = path
-        self.problem: str | None = None
+        self._problems = problems
         self._overrides = overrides
         self._audit = audit
         self._misfit = misfit
-        self._copy = Journal(state_dir / "overrides-emergency.log", overrides.emergency, Record)
+        self._copy = Journal(
+            state_dir / "overrides-emergency.log", overrides.emergency, Record, problems
+        )
         self._copy.load_copy()
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -54,7 +57,6 @@ class EmergencyFile:
                 await self._take(content)
 
     async def _take(self, content: bytes | OSError) -> None:
-        self.problem = None
         try:
             wanted = _overrides_in(content)
         except (BadFlagData, OSError) as error:
@@ -62,11 +64,13 @@ class EmergencyFile:
             return
         table = self._overrides.emergency
         held = {record.id: record.data for record in table if record.data}
-        for override_id, data in wanted.items():
-            # `"false"` for `false` is a broken edit too, but need not hold up the other entries.
-            if problem := self._misfit(data):
-                self._refuse(problem)
-                wanted[override_id] = held.get(override_id, data)
+        # `"false"` for `false` is a broken edit too, but need not hold up the other entries.
+        misfits = {i: problem for i, data in wanted.items() if (problem := self._misfit(data))}
+        wanted |= {i: held[i] for i in misfits if i in held}
+        if misfits:
+            self._refuse("; ".join(misfits.values()))
+        else:
+            self._problems.clear(_SUBJECT)
         changed = [i for i in held.keys() | wanted.keys() if held.get(i) != wanted.get(i)]
         # A key's entries share a stamp, so that their order does not depend on past edits.
         stamps = {key: self._overrides.next_stamp(key) for _, key in changed}
@@ -89,8 +93,8 @@ class EmergencyFile:
             )
 
     def _refuse(self, cause: str) -> None:
-        self.problem = f"{self.path} is refused: {cause}"
-        logger.error("%s; its last good overrides stay in force", self.problem)
+        outcome = "its last good overrides stay in force"
+        self._problems.report(_SUBJECT, "refused", f"{self.path}: {cause}", outcome=outcome)
 
 
 def read_emergency_file(path: Path) -> dict[OverrideId, FlagData]:
@@ -119,7 +123,7 @@ def editing_emergency_file(path: Path) -> Iterator[dict[OverrideId, FlagData]]:
 
 def _overrides_in(content: bytes | OSError) -> dict[OverrideId, FlagData]:
     match content:
-        case FileNotFoundError():
+        case FileNotFoundError() | NotADirectoryError():
             return {}
         case OSError():
             raise content

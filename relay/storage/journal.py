@@ -17,6 +17,7 @@ import trio
 
 from relay.flags.flag import canonical
 from relay.flags.vespa import OverrideId
+from relay.state.problems import Problems
 from relay.state.table import Entry, Table
 from relay.storage.disk import write_atomically
 
@@ -38,10 +39,9 @@ class _Header(msgspec.Struct):
 
 
 class Journal[T: Entry]:
-    def __init__(self, path: Path, table: Table[T], kind: type[T]) -> None:
+    def __init__(self, path: Path, table: Table[T], kind: type[T], problems: Problems) -> None:
         self.path = path
-        self.problem: str | None = None
-        """Why the last write failed, if it did."""
+        self._problems = problems
         self._table = table
         self._kind = kind
         self._saved: dict[OverrideId, T] = {}
@@ -54,7 +54,7 @@ class Journal[T: Entry]:
         try:
             for entry in self._read():
                 entries.append(entry)
-        except FileNotFoundError:
+        except FileNotFoundError, NotADirectoryError:
             pass
         except (OSError, ValueError) as error:
             raise DamagedJournal(f"{self.path} is damaged: {error}") from error
@@ -67,7 +67,7 @@ class Journal[T: Entry]:
         try:
             self.load()
         except DamagedJournal as error:
-            logger.error("%s; using the part that can be read", error)
+            self._problems.mention("saved overrides", "disk", f"{error}; using what can be read")
 
     async def save(self, entries: Iterable[T], *, tidy: bool = False) -> None:
         """Make `entries` durable, or raise OSError."""
@@ -78,12 +78,12 @@ class Journal[T: Entry]:
             try:
                 await trio.to_thread.run_sync(self._write, news, tidy)
             except OSError as error:
-                problem = f"cannot write {self.path}: {error.strerror}"
-                if problem != self.problem:
-                    logger.error("%s", problem)
-                self.problem = problem
+                self._problems.report(self.path.name, "disk", self.explain(error))
                 raise
-            self.problem = None
+            self._problems.clear(self.path.name)
+
+    def explain(self, error: OSError) -> str:
+        return f"cannot write {self.path}: {error.strerror}"
 
     async def keep(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Save whatever is merged into the table, until cancelled, and once more then."""

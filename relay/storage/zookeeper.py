@@ -24,6 +24,7 @@ from relay.flags.flag import canonical
 from relay.flags.records import Record
 from relay.flags.vespa import BadFlagData, FlagData, OverrideId, parse_flag_data
 from relay.state.overrides import Overrides, StoreUnavailable
+from relay.state.problems import Problems
 from relay.storage.audit import AuditLog
 from relay.storage.journal import Journal
 
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 DATA = "/flags/v1"
 CLEARED = "/flags/relay-cleared"
 
-_TIMEOUT_SECS = 3.0  # For a request, and for the first read: flag.db is the way round a slow one.
+_TIMEOUT_SECS = 3.0  # Someone is waiting, and flag.db is the way round a slow ZooKeeper.
 _RETRY_SECS = 1.0  # Far below the session's timeout, so that a short outage keeps the session.
 _FAILURES = KazooException, KazooTimeoutError
 
@@ -49,10 +50,15 @@ class _Seen(NamedTuple):
 class ZooKeeperStore:
     plain_ids = True
 
-    def __init__(self, hosts: str, state_dir: Path, overrides: Overrides, audit: AuditLog) -> None:
+    def __init__(
+        self, hosts: str, state_dir: Path, overrides: Overrides, audit: AuditLog, problems: Problems
+    ) -> None:
+        self._problems = problems
         self._overrides = overrides
         self._audit = audit
-        self._copy = Journal(state_dir / "overrides-zookeeper.log", overrides.stored, Record)
+        self._copy = Journal(
+            state_dir / "overrides-zookeeper.log", overrides.stored, Record, problems
+        )
         self._copy.load_copy()
         # kazoo logs every attempt to connect. This store logs each change of state.
         quiet = logger.getChild("kazoo")
@@ -66,22 +72,18 @@ class ZooKeeperStore:
         self._listed: dict[str, set[str]] = {}
         self._founded = 0
         self._first_read = trio.Event()
-        self._outage: str | None = None
         self._refused: dict[str, str] = {}
-
-    @property
-    def problem(self) -> str | None:
-        return self._outage or next(iter(self._refused.values()), None) or self._copy.problem
 
     async def run(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Follow ZooKeeper until cancelled. Started once it is read, or has had its chance."""
+        has_copy = any(self._overrides.stored)
         self._client.add_listener(self._from_kazoo)
         self._client.start_async()
         try:
             async with trio.open_nursery() as nursery:
                 await nursery.start(self._copy.keep)
                 nursery.start_soon(self._follow)
-                with trio.move_on_after(_TIMEOUT_SECS):
+                with trio.move_on_after(_RETRY_SECS if has_copy else _TIMEOUT_SECS):
                     await self._first_read.wait()
                 if not self._first_read.is_set():
                     self._report("is unreachable")
@@ -131,13 +133,9 @@ class ZooKeeperStore:
         self._listed = {}
         self._went_stale.set()
 
-    def _report(self, trouble: str | None) -> None:
-        outage = trouble and f"ZooKeeper {trouble}"
-        if outage and outage != self._outage:
-            logger.warning("%s; its last known overrides stay in force", outage)
-        elif self._outage and not outage:
-            logger.info("ZooKeeper is back")
-        self._outage = outage
+    def _report(self, trouble: str) -> None:
+        outcome = "its last known overrides stay in force"
+        self._problems.report("ZooKeeper", "unreachable", f"it {trouble}", outcome=outcome)
 
     async def _follow(self) -> None:
         while True:
@@ -154,7 +152,8 @@ class ZooKeeperStore:
                 await trio.sleep(_RETRY_SECS)
                 self._distrust_all()
             else:
-                self._report(None)
+                if self._problems.clear("ZooKeeper"):
+                    logger.info("ZooKeeper is back")
                 self._first_read.set()
 
     async def _catch_up(self) -> None:
@@ -174,15 +173,17 @@ class ZooKeeperStore:
     def _merge(self, all_seen: list[_Seen], author: str) -> list[Record]:
         records = []
         for seen in all_seen:
-            refused_before = self._refused.pop(seen.name, None)
+            self._refused.pop(seen.name, None)
             try:
                 if record := self._news_in(seen, author):
                     records.append(record)
             except BadFlagData as error:
-                problem = f"ZooKeeper node {f'{DATA}/{seen.name}'!r} is refused: {error}"
-                self._refused[seen.name] = problem
-                if problem != refused_before:
-                    logger.error("%s; its last good override stays in force", problem)
+                self._refused[seen.name] = f"{f'{DATA}/{seen.name}'!r}: {error}"
+        if self._refused:
+            causes, outcome = "; ".join(self._refused.values()), "the last good data stays in force"
+            self._problems.report("ZooKeeper's data", "refused", causes, outcome=outcome)
+        else:
+            self._problems.clear("ZooKeeper's data")
         self._overrides.stored.merge(records)
         return records
 

@@ -12,6 +12,7 @@ import trio
 from relay.flags.overriding import misfit
 from relay.flags.vespa import BadFlagData, encode_flag_list
 from relay.state.overrides import Overrides
+from relay.state.problems import Problems
 from relay.storage.audit import AuditLog
 from relay.storage.disk import write_atomically
 from relay.storage.emergency import EmergencyFile, editing_emergency_file, read_emergency_file
@@ -25,10 +26,13 @@ async def watching(folder):
     overrides = Overrides(lambda keys: None)
     booleans_only = partial(misfit, variants={"on": True})
     audit = AuditLog(folder / "audit.log")
-    file = EmergencyFile(folder / "flag.db", folder, overrides, audit, booleans_only)
+    problems = Problems()
+    file = EmergencyFile(folder / "flag.db", folder, overrides, audit, problems, booleans_only)
     async with trio.open_nursery() as nursery:
         await nursery.start(file.run)
-        yield SimpleNamespace(file=file, overrides=overrides, value=partial(front_value, overrides))
+        yield SimpleNamespace(
+            problems=problems.by_subject, overrides=overrides, value=partial(front_value, overrides)
+        )
         nursery.cancel_scope.cancel()
 
 
@@ -41,14 +45,14 @@ async def test_a_broken_edit_leaves_the_kill_in_force_across_a_restart(tmp_path,
     async with watching(tmp_path) as node:
         published = node.overrides.published("checkout")
         write_atomically(tmp_path / "flag.db", broken)
-        await until(lambda: node.file.problem)
+        await until(lambda: node.problems)
         assert node.value() is False
     async with watching(tmp_path) as node:
-        assert "flag.db is refused" in node.file.problem
+        assert "flag.db" in node.problems["emergency file"].message
         assert node.overrides.published("checkout") == published
         write_atomically(tmp_path / "flag.db", b'{"flags": []}')
         await until(lambda: node.value() is None)
-        assert node.file.problem is None
+        assert not node.problems
 
 
 async def test_removing_it_clears_and_restoring_it_kills_again(tmp_path):
@@ -65,6 +69,15 @@ async def test_removing_it_clears_and_restoring_it_kills_again(tmp_path):
         assert node.overrides.published("checkout")[0].stamps > kill.stamps
     audit = map(json.loads, (tmp_path / "audit.log").read_text().splitlines())
     assert [entry["action"] for entry in audit] == ["set", "clear", "set", "clear"]
+
+
+async def test_neither_a_restart_nor_another_keys_edit_counts_as_a_write(tmp_path):
+    (tmp_path / "flag.db").write_bytes(KILL)
+    async with watching(tmp_path) as node:
+        published = node.overrides.published("checkout")
+    (tmp_path / "flag.db").write_bytes(encode_flag_list([data(), data("other")]))
+    async with watching(tmp_path) as node:
+        assert (node.overrides.published("checkout"), node.value("other")) == (published, False)
 
 
 async def test_each_swap_of_a_config_map_is_applied(tmp_path):

@@ -11,6 +11,7 @@ import trio
 
 from relay.flags.flag import canonical
 from relay.state.overrides import Overrides, StoreUnavailable
+from relay.state.problems import Problems
 from relay.storage import journal
 from relay.storage.audit import AuditLog
 from relay.storage.disk_store import DiskStore
@@ -25,10 +26,11 @@ SAMPLES = Path(__file__).parent / "samples"
 async def open_replica(folder, zookeeper=None):
     folder.mkdir(exist_ok=True)
     overrides, audit = Overrides(lambda keys: None), AuditLog(folder / "audit.log")
+    problems = Problems()
     if zookeeper:
-        store = ZooKeeperStore(zookeeper.hosts, folder, overrides, audit)
+        store = ZooKeeperStore(zookeeper.hosts, folder, overrides, audit, problems)
     else:
-        store = DiskStore(folder, overrides, audit)
+        store = DiskStore(folder, overrides, audit, problems)
 
     async def write(value, key="checkout", flag_set=None, reason=None):
         new = None if value is None else data(key, value, flagSetId=flag_set)
@@ -37,9 +39,14 @@ async def open_replica(folder, zookeeper=None):
     def value(key="checkout", flag_set=None):
         return front_value(overrides, key, flag_set)
 
+    def problem():
+        return "; ".join(f"{s}: {p.message}" for s, p in problems.by_subject.items()) or None
+
     async with trio.open_nursery() as nursery:
         await nursery.start(store.run)
-        yield SimpleNamespace(store=store, overrides=overrides, write=write, value=value)
+        yield SimpleNamespace(
+            store=store, overrides=overrides, write=write, value=value, problem=problem
+        )
         nursery.cancel_scope.cancel()
 
 
@@ -56,7 +63,7 @@ async def test_each_write_is_in_force_on_return_and_newer_than_the_last(tmp_path
             assert replica.value() == value
             stamps.append(replica.overrides.stored.get((None, "checkout")).stamp)
         assert stamps == sorted(set(stamps))
-        assert replica.store.problem is None
+        assert replica.problem() is None
 
 
 async def test_any_key_in_any_set_survives_a_crash_just_after_its_write(tmp_path, backend):
@@ -118,7 +125,7 @@ async def test_damage_anywhere_stops_the_start(tmp_path):
     for damaged in [*flipped, *(good[:length] for length in range(len(good)))]:
         (tmp_path / "overrides.log").write_bytes(damaged)
         with pytest.raises(DamagedJournal, match=r"overrides\.log is damaged"):
-            DiskStore(tmp_path, Overrides(lambda keys: None), AuditLog(tmp_path / "audit.log"))
+            DiskStore(tmp_path, Overrides(lambda keys: None), None, Problems())
 
 
 async def test_the_file_does_not_grow_with_rewrites(tmp_path, monkeypatch):
@@ -150,13 +157,13 @@ async def test_zookeeper_is_laid_out_as_vespa_does_it(tmp_path, zookeeper):
             vespa.create("/flags/v1/theirs", canonical(data("theirs", 1)))
             await until(lambda: replica.value("theirs", "any set") == 1)
             for broken in b"{", canonical(data("theirs", 2, flagSetId="shop")):
-                before = replica.store.problem
+                before = replica.problem()
                 vespa.set("/flags/v1/theirs", broken)
-                await until(lambda before=before: replica.store.problem != before)
+                await until(lambda before=before: replica.problem() != before)
                 assert replica.value("theirs") == 1
             vespa.delete("/flags/v1/theirs")
             await until(lambda: replica.value("theirs") is None)
-            assert replica.store.problem is None
+            assert replica.problem() is None
             await replica.write(None)
             assert vespa.get_children("/flags/v1") == []
 
@@ -197,13 +204,13 @@ async def test_overrides_outlast_zookeeper_and_writes_resume_with_it(tmp_path, z
     async with open_replica(tmp_path, zookeeper) as replica:
         await replica.write(1)
         zookeeper.stop()
-        await until(lambda: replica.store.problem == "ZooKeeper is unreachable")
+        await until(lambda: replica.problem() == "ZooKeeper: it is unreachable")
         with pytest.raises(StoreUnavailable, match="ZooKeeper is unreachable"):
             await replica.write(2)
     async with open_replica(tmp_path, zookeeper) as replica:
-        assert (replica.value(), replica.store.problem) == (1, "ZooKeeper is unreachable")
+        assert (replica.value(), replica.problem()) == (1, "ZooKeeper: it is unreachable")
         await trio.to_thread.run_sync(zookeeper.start)
-        await until(lambda: replica.store.problem is None)
+        await until(lambda: replica.problem() is None)
         assert replica.value() == 1
         await replica.write(3)
         assert replica.value() == 3
@@ -213,9 +220,9 @@ async def test_a_zookeeper_that_lost_its_disk_lifts_no_kill(tmp_path, zookeeper)
     async with open_replica(tmp_path, zookeeper) as replica:
         await replica.write(False)
         zookeeper.stop(lose_disk=True)
-        await until(lambda: replica.store.problem)
+        await until(lambda: replica.problem())
         await trio.to_thread.run_sync(zookeeper.start)
-        await until(lambda: replica.store.problem is None)
+        await until(lambda: replica.problem() is None)
         assert replica.value() is False
         await replica.write(None)
         assert replica.value() is None

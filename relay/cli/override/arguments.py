@@ -1,0 +1,83 @@
+"""From what someone types under pressure to flag data. What could be misread is refused."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+
+from relay.cli import Failure
+from relay.flags.vespa import BadFlagData, Condition
+from relay.state.delivery import MAX_WAIT_SECS
+
+_WHEN = re.compile(r"([^=!<>]+?)\s*(==?|!=|<=?|>=?)\s*(.*)", re.DOTALL)
+_UNIT_SECS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_PERIOD = re.compile(r"([0-9]{1,5}(?:\.[0-9]+)?)([smhd])")
+
+
+def when(text: str) -> Condition:
+    if not (parts := _WHEN.fullmatch(text.strip())):
+        raise ArgumentTypeError(f"{text!r} is not like zone=eu, zone!=eu or version>=8.1")
+    dimension, operator, operand = parts.groups()
+    try:
+        if operator[0] in "<>":
+            return Condition("relational", dimension, predicate=f"{operator} {operand}")
+        values = tuple(value.strip() for value in operand.split(","))
+        if not all(values):  # As when a shell variable was not set.
+            raise ArgumentTypeError(f"{text!r} has an empty value")
+        return Condition("blacklist" if operator == "!=" else "whitelist", dimension, values)
+    except BadFlagData as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def combined(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
+    """`--when zone=eu --when zone=us` means either, since both could never hold."""
+    allowed: dict[str, tuple[str, ...]] = {}
+    others = []
+    for condition in conditions:
+        if condition.type == "whitelist":
+            allowed[condition.dimension] = allowed.get(condition.dimension, ()) + condition.values
+        else:
+            others.append(condition)
+    return *(Condition("whitelist", name, values) for name, values in allowed.items()), *others
+
+
+def duration(text: str) -> timedelta:
+    secs = sum(float(amount) * _UNIT_SECS[unit] for amount, unit in _PERIOD.findall(text))
+    if not secs or _PERIOD.sub("", text):
+        raise ArgumentTypeError(f"{text!r} is not a time such as 90s, 30m, 2h, 1h30m or 1d")
+    return timedelta(seconds=secs)
+
+
+def wait_secs(text: str) -> float:
+    if not 0 <= (secs := float(text)) <= MAX_WAIT_SECS:
+        raise ArgumentTypeError(f"it is from 0 to {MAX_WAIT_SECS} seconds")
+    return secs
+
+
+def value_of(text: str, variants: Mapping[str, Any] | None) -> Any:
+    """A variant's value, or else JSON, or else text if the flag takes text.
+
+    `variants` is None where the flag is not known. There, `off` is likelier to be a variant's
+    name than a string, and as a string it would override nothing.
+    """
+    if variants and text in variants:
+        return variants[text]
+    takes_text = variants and all(isinstance(variant, str) for variant in variants.values())
+    try:
+        value = msgspec.json.decode(text)
+    except ValueError, RecursionError:
+        value = None
+    if takes_text and not isinstance(value, str):
+        return text
+    if value is not None:
+        return value
+    if variants:
+        message = (
+            f"{text!r} is not a value, or one of the variants: {', '.join(map(repr, variants))}"
+        )
+    else:
+        message = f"the flag's variants are not known here, so give JSON: false, 5 or '\"{text}\"'"
+    raise Failure(message, exit_code=2)
