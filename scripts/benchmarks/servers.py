@@ -102,6 +102,7 @@ class Servers:
         context = self.certificates.for_http if tls else None
         with self.launch_relay(settings, folder or self.folder(), env) as relay:
             relay.wait_until(lambda: answers(relay.port, READY, context), "it was ready")
+            relay.wait_until_idle()
             yield relay
 
     @contextlib.contextmanager

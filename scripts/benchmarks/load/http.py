@@ -106,7 +106,9 @@ class Wrk:
 
     @classmethod
     @contextlib.contextmanager
-    def running(cls, port: int, request: Request, secs: int) -> Iterator[Self]:
+    def running(
+        cls, port: int, request: Request, secs: int, connections: int = CONNECTIONS
+    ) -> Iterator[Self]:
         if not (wrk := shutil.which("wrk")):
             raise Missing("wrk is not installed")
         headers = {"Host": "127.0.0.1", **request.headers}
@@ -118,7 +120,7 @@ class Wrk:
                 f"local varies = {json.dumps(request.numbered(0) != request)}\n{_SCRIPT}"
             )
             script.flush()
-            options = ["-t1", f"-c{CONNECTIONS}", f"-d{secs}s", f"--timeout={PATIENCE_SECS}s"]
+            options = ["-t1", f"-c{connections}", f"-d{secs}s", f"--timeout={PATIENCE_SECS}s"]
             command = [wrk, *options, "-s", script.name, f"http://127.0.0.1:{port}{request.path}"]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
                 try:
@@ -141,12 +143,20 @@ class Wrk:
         return int(requests), micros / 1e6, int(size)
 
 
-def rate(server: Process, request: Request, secs: int, *, expect: int = 200, port: int = 0) -> Rate:
+def rate(
+    server: Process,
+    request: Request,
+    secs: int,
+    *,
+    expect: int = 200,
+    port: int = 0,
+    connections: int = CONNECTIONS,
+) -> Rate:
     port = port or server.port
     sample = fetch(port, request.numbered(0), expect=expect)
     with server.measured():
         cpu = server.cpu()
-        with Wrk.running(port, request, secs) as wrk:
+        with Wrk.running(port, request, secs, connections) as wrk:
             requests, taken, size = wrk.result()
         cpu = server.cpu() - cpu
     # wrk takes any status under 400 as good. The size tells a 200 from a 304, or a cut body.

@@ -12,6 +12,7 @@ from benchmarks.report import LINEAR, Table
 from benchmarks.run import Run, if_installed
 
 FLAGS = 350
+FEW = 4  # Connections for slow requests: those in flight at the end cost CPU and do not count.
 
 
 def ofrep(key: str = "") -> Request:
@@ -43,14 +44,14 @@ def bulk(run: Run, table: Table) -> None:
             values[count] = _values(relay.port)
             if len(values[count][0]) != count:
                 raise Failure(f"the relay evaluated {len(values[count][0])} flags of {count}")
-            rates[count] = rate(relay, ofrep(), run.load_secs)
+            rates[count] = rate(relay, ofrep(), run.load_secs, connections=FEW)
         table.figures[f"relay, {count:,} flags"] = rates[count].figures()
     growth = rates[5000].cpu / 5000 / (rates[FLAGS].cpu / FLAGS)
     table.at_most("CPU for each flag, at 5,000 against 350", growth, LINEAR)
     with if_installed(table), Backend(Flags(FLAGS)) as backend, run.servers.flagd(backend) as flagd:
         if _values(flagd.ofrep_port) != values[FLAGS]:
             raise Failure("the relay and flagd give a user different values")
-        theirs = rate(flagd, ofrep(), run.load_secs, port=flagd.ofrep_port)
+        theirs = rate(flagd, ofrep(), run.load_secs, connections=FEW, port=flagd.ofrep_port)
         table.figures["flagd, 350 flags"] = theirs.figures()
         table.at_least("Rate, against flagd", rates[FLAGS].per_second / theirs.per_second, 3)
 

@@ -64,12 +64,15 @@ def saving(run: Run, table: Table) -> None:
     for count in (2000, 100_000):
         means = {}
         for saved in (False, True):
-            with fanout.relay(run, Flags(count), local_snapshots=saved) as relay:
+            folder = run.servers.folder()
+            with fanout.relay(run, Flags(count), folder=folder, local_snapshots=saved) as relay:
                 server = relay.crowd.server
                 fanout.subscribe(run, relay, deltas=True)
-                cpu, started = server.cpu(), time.perf_counter()
+                cpu, since, started = server.cpu(), time.time(), time.perf_counter()
                 times = [timing.secs for timing in relay.each(run.rounds(60), every=0.1)]
                 busy = (server.cpu() - cpu) / (time.perf_counter() - started)
+            if saved != any(file.stat().st_mtime > since for file in folder.glob("state/local-*")):
+                raise Failure(f"the relay did not obey local_snapshots = {saved}")
             means[saved] = statistics.mean(
                 times
             )  # A median would hide the few that a write delays.
