@@ -2,12 +2,13 @@
 
 Editors rename over a file, Kubernetes swaps a link above it, and some tools keep its size and
 modification time. Polling `stat` by the unresolved path sees them all, on every file system.
+A file is read once it has stopped changing, since half a YAML file can be a valid one.
 """
 
 import errno
 import hashlib
 import logging
-import time
+import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 
@@ -18,21 +19,29 @@ from relay.state.problems import Problems
 log = logging.getLogger(__name__)
 
 POLL_SECS = 0.05  # A stat costs microseconds, and an edit should show at once.
-SETTLE_SECS = 0.1  # For a writer to finish, and for a key to follow its certificate.
+RETRY_SECS = (
+    0.25  # For a file that is there but cannot be read, which may pass with no change to it.
+)
+MAX_RESTLESS_POLLS = 20  # A file that never stops changing is still read, about once a second.
+SETTLE_SECS = 0.1  # For a key to follow its certificate.
 MAX_BYTES = 64 << 20
-CLOCK_GRAIN_NS = 50_000_000  # Two writes this close can share a timestamp, so we look again.
+
+_LASTING = (errno.ENOENT, errno.EFBIG)  # Faults that cannot end unless `stat` changes too.
+
+type _Stamp = tuple[int | None, ...]
 
 
 def read_file(path: Path, max_bytes: int = MAX_BYTES) -> bytes | OSError:
     """The file's content, or why there is none."""
     try:
         with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+            if os.fstat(file.fileno()).st_size <= max_bytes:
+                data = file.read(max_bytes + 1)  # A pipe has no size, and a file can grow.
+                if len(data) <= max_bytes:
+                    return data
     except OSError as error:
         return error
-    if len(data) > max_bytes:
-        return OSError(errno.EFBIG, f"larger than the limit of {max_bytes} bytes", str(path))
-    return data
+    return OSError(errno.EFBIG, f"larger than the limit of {max_bytes} bytes", str(path))
 
 
 def watch_file(path: Path, max_bytes: int = MAX_BYTES) -> AsyncIterator[bytes | OSError]:
@@ -44,30 +53,43 @@ class _Watcher(AsyncIterator[bytes | OSError]):
     def __init__(self, path: Path, max_bytes: int) -> None:
         self._path = path
         self._max_bytes = max_bytes
-        self._stamp: tuple[int, ...] | None = None
+        self._stamp: _Stamp | None = None
+        """Of the version that needs no further look."""
         self._seen: bytes | str | None = None
 
     async def __anext__(self) -> bytes | OSError:
         while True:
-            stamp = self._stat()
-            if stamp is None or stamp != self._stamp:
-                content, mark = await trio.to_thread.run_sync(self._read)
-                self._stamp = stamp if isinstance(content, bytes) else None
-                if mark != self._seen:
-                    self._seen = mark
-                    return content
-                if isinstance(content, OSError):
-                    await trio.sleep(4 * POLL_SECS)  # An absent file may stay so for years.
-            await trio.sleep(POLL_SECS)
+            # Start-up does not wait for stillness. It looks again afterwards instead.
+            stamp = None if self._seen is None else await self._next_version()
+            content, mark = await trio.to_thread.run_sync(self._read, abandon_on_cancel=True)
+            if stamp and (now := self._stat()) != stamp and now[:2] == stamp[:2]:
+                continue  # It was written to while we read it.
+            may_pass = isinstance(content, OSError) and content.errno not in _LASTING
+            self._stamp = None if may_pass else stamp
+            if mark != self._seen:
+                self._seen = mark
+                return content
+            if may_pass:
+                await trio.sleep(RETRY_SECS)
 
-    def _stat(self) -> tuple[int, ...] | None:
-        """What identifies this version of the file, or None if that cannot be told yet."""
+    async def _next_version(self) -> _Stamp | None:
+        """Wait for a change and then for stillness. None if there is none to be had.
+
+        The stillness outlasts a tick of the file system's clock, so a later write has a new stamp.
+        """
+        while (stamp := self._stat()) == self._stamp:  # noqa: ASYNC110
+            await trio.sleep(POLL_SECS)
+        for _ in range(MAX_RESTLESS_POLLS):
+            await trio.sleep(POLL_SECS)
+            if stamp == (stamp := self._stat()):
+                return stamp
+        return None
+
+    def _stat(self) -> _Stamp:
         try:
             stat = self._path.stat()
-        except OSError:
-            return None
-        if abs(time.time_ns() - stat.st_ctime_ns) < CLOCK_GRAIN_NS:
-            return None
+        except OSError as error:
+            return (error.errno,)
         return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
     def _read(self) -> tuple[bytes | OSError, bytes | str]:

@@ -1,18 +1,23 @@
 """Reading flagd documents into flags that every provider accepts."""
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from relay.flags.errors import MAX_DEPTH, BadDocument, BadFlag
+from relay.flags.errors import MAX_DEPTH, TOO_DEEP, BadDocument, BadFlag
 from relay.flags.flag import Flag, canonical, flag_set_of
 from relay.flags.names import without_credentials
 from relay.flags.rules import Evaluators, with_whole_weights
 
 MAX_BYTES = 64 << 20
+FAULT_BYTES = 400  # About what it takes to remember why a flag was refused.
+
+_AT_BYTE = re.compile(r"\(byte (\d+)\)$")
 
 
 class _Document(msgspec.Struct):
@@ -23,6 +28,30 @@ class _Document(msgspec.Struct):
 
 class _Keyed(msgspec.Struct):
     key: str
+
+
+def size_of(entry: Flag | BadFlag | None) -> int:
+    """What it counts for against the limit."""
+    if isinstance(entry, Flag):
+        return len(entry.key) + len(entry.json)
+    return 0 if entry is None else FAULT_BYTES + len(entry.id[1])
+
+
+def check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise BadDocument(f"the flags come to more than the limit of {max_bytes} bytes")
+
+
+class Allowance:
+    """Refuses flags as soon as they pass the limit: a few bytes of `$ref`s can ask for many."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._spent = 0
+
+    def spend(self, size: int) -> None:
+        self._spent += size
+        check_size(self._spent, self._max_bytes)
 
 
 class DocumentReader:
@@ -46,21 +75,19 @@ class DocumentReader:
 
     def read(self, data: bytes | str) -> Iterator[Flag | BadFlag]:
         """Yield each flag or its fault, lazily so that the caller can pause. Raises BadDocument."""
-        document = self._decode(data)
-        preamble = canonical((document.evaluators, document.metadata))
+        document, preamble = self._decode(data)
         if preamble != self._preamble:
             self._preamble, self._recent = preamble, {}
             self._evaluators = Evaluators(document.evaluators or {})
             self._metadata = _scalars(document.metadata)
 
-        recent, size = {}, 0
+        recent, allowance = {}, self.allowance()
         for key, raw in _by_key(document.flags):
             text = key, bytes(raw)
             flag = self._recent.get(text) or self.read_flag(*text)
+            allowance.spend(size_of(flag))
             if isinstance(flag, Flag):
                 recent[text] = flag
-                size += len(key) + len(flag.json)
-                self.check_size(size)
             yield flag
         self._recent = recent
 
@@ -77,81 +104,84 @@ class DocumentReader:
 
     def read_flag(self, key: str, json: bytes, flag_set: str = "") -> Flag | BadFlag:
         """One definition. A `flag_set` given beside it beats the one in its metadata."""
-        metadata = self._metadata | {"flagSetId": flag_set} if flag_set else self._metadata
+        own: dict[str, Any] = {}
+        beside = {"flagSetId": flag_set} if flag_set else {}
         try:
             given = msgspec.json.decode(json)
-            if not isinstance(given, dict):
-                raise ValueError("its definition must be an object")
-            metadata = metadata | _scalars(given.get("metadata"))
-            if flag_set:
-                metadata["flagSetId"] = flag_set
-            return Flag.of(key, self._definition(key, given, json, metadata))
+            own = _metadata_of(given)  # A fault in inlining is still put down to the right set.
+            # Most flags can be seen not to need a walk. An escape could spell any word.
+            escaped = b"\\u" in json
+            deep = json.count(b"{") + json.count(b"[") > MAX_DEPTH - 2
+            if walked := escaped or deep or b"$ref" in json:
+                given, _, added_bytes = self._evaluators.inline(given)
+                self.check_size(added_bytes)
+                own = _metadata_of(given)
+            definition = _definition(key, given, self._source, walked or b"fractional" in json)
+            if metadata := self._metadata | own | beside:
+                definition["metadata"] = metadata
+            return Flag.of(key, definition)
         except BadDocument:
             raise
-        except RecursionError:
-            return BadFlag(flag_set_of(metadata), key, f"nested more than {MAX_DEPTH} levels deep")
-        except ValueError as error:
-            return BadFlag(flag_set_of(metadata), key, str(error))
+        except (ValueError, RecursionError) as error:
+            cause = TOO_DEEP if isinstance(error, RecursionError) else str(error)
+            return BadFlag(flag_set_of({"flagSetId": self.flag_set} | own | beside), key, cause)
+
+    def allowance(self) -> Allowance:
+        """For the flags of one update."""
+        return Allowance(self._max_bytes)
 
     def check_size(self, size: int) -> None:
-        if size > self._max_bytes:
-            raise BadDocument(f"the flags come to more than the limit of {self._max_bytes} bytes")
+        check_size(size, self._max_bytes)
 
-    def _decode(self, data: bytes | str) -> _Document:
+    def _decode(self, data: bytes | str) -> tuple[_Document, bytes]:
+        """With the bytes of all that its flags depend on."""
+        data = data.encode() if isinstance(data, str) else data
         self.check_size(len(data))
-        if isinstance(data, bytes):
-            data = data.removeprefix(codecs.BOM_UTF8)
+        data = data.removeprefix(codecs.BOM_UTF8)
         if not data or data.isspace():
             raise BadDocument('it is empty; a document with no flags is {"flags": {}}')
         try:
-            return msgspec.json.decode(data, type=_Document)
+            document = msgspec.json.decode(data, type=_Document)
+            return document, canonical((document.evaluators, document.metadata))
         except RecursionError:
-            raise BadDocument(f"nested more than {MAX_DEPTH} levels deep") from None
+            raise BadDocument(TOO_DEEP) from None
         except msgspec.ValidationError as error:
             raise BadDocument(f"not a flagd document: {error}") from None
         except ValueError as error:
-            raise BadDocument(str(error)) from None
+            raise BadDocument(
+                _AT_BYTE.sub(lambda at: _line(data, int(at[1])), str(error))
+            ) from None
 
-    def _definition(
-        self, key: str, given: dict[str, Any], json: bytes, metadata: dict[str, Any]
-    ) -> dict[str, Any]:
-        # Most flags can be seen not to need a walk. An escape could spell any word.
-        escaped = b"\\u" in json
-        if escaped or b"$ref" in json or json.count(b"{") + json.count(b"[") > MAX_DEPTH - 2:
-            inlined = self._evaluators.inline([given], MAX_DEPTH - 1)
-            self.check_size(inlined.added_bytes)
-            [given], escaped = inlined.value, True
-        if not key:
-            raise ValueError("its key is empty")
-        if not isinstance(given, dict):
-            raise ValueError("its definition must be an object")
 
-        state, variants = given.get("state"), given.get("variants")
-        if not isinstance(state, str) or state.upper() not in ("ENABLED", "DISABLED"):
-            raise ValueError(f"its state must be ENABLED or DISABLED, not {state!r}")
-        if not isinstance(variants, dict) or not variants:
-            raise ValueError("it has no variants")
-        default = given.get("defaultVariant")
-        if not isinstance(default, str | None):
-            raise ValueError(f"its defaultVariant must be a string, so put {default!r} in quotes")
-        if default and default not in variants:
-            raise ValueError(f"its defaultVariant {default!r} is not among {list(variants)}")
+def _definition(key: str, given: Any, source: str, may_have_weights: bool) -> dict[str, Any]:
+    """All but its metadata. Raises ValueError for what some provider would refuse."""
+    if not key:
+        raise ValueError("its key is empty")
+    if not isinstance(given, dict):
+        raise ValueError("its definition must be an object")
+    state, variants = given.get("state"), given.get("variants")
+    if not isinstance(state, str) or state[:9].upper() not in ("ENABLED", "DISABLED"):
+        raise ValueError(f"its state must be ENABLED or DISABLED, not {_shown(state)}")
+    if not isinstance(variants, dict) or not variants:
+        raise ValueError("it has no variants")
+    default = given.get("defaultVariant")
+    if not isinstance(default, str | None):
+        raise ValueError(f"its defaultVariant must be a name in quotes, not {_shown(default)}")
+    if default and default not in variants:
+        names = ", ".join(map(_shown, islice(variants, 10))) + ", ..." * (len(variants) > 10)
+        raise ValueError(f"its defaultVariant {_shown(default)} is not among {names}")
 
-        source = given.get("source")
-        definition = {
-            "state": state.upper(),
-            "defaultVariant": default or "",
-            "variants": variants,
-            "source": without_credentials(source)
-            if isinstance(source, str) and source
-            else self._source,
-        }
-        if (targeting := given.get("targeting")) is not None:
-            weighted = escaped or b"fractional" in json
-            definition["targeting"] = with_whole_weights(targeting) if weighted else targeting
-        if metadata:
-            definition["metadata"] = metadata
-        return definition
+    if isinstance(own_source := given.get("source"), str) and own_source:
+        source = without_credentials(own_source)
+    definition = {
+        "state": state.upper(),
+        "defaultVariant": default or "",
+        "variants": variants,
+        "source": source,
+    }
+    if (targeting := given.get("targeting")) is not None:
+        definition["targeting"] = with_whole_weights(targeting) if may_have_weights else targeting
+    return definition
 
 
 def write_document(flags: Iterable[Flag]) -> bytes:
@@ -169,6 +199,21 @@ def _by_key(flags: dict[str, Raw] | list[Raw]) -> Iterator[tuple[str, Raw]]:
         except ValueError, RecursionError:
             raise BadDocument(f'item {place} of "flags" is not an object with a "key"') from None
         yield key, raw
+
+
+def _line(data: bytes, at: int) -> str:
+    return f"(line {data.count(b'\n', 0, at) + 1}, column {at - data.rfind(b'\n', 0, at)})"
+
+
+def _shown(value: Any) -> str:
+    """For a message. It does not look into the value, which `$ref`s may have made vast."""
+    if isinstance(value, dict | list):
+        return "an object" if isinstance(value, dict) else "a list"
+    return repr(value[:60]) if isinstance(value, str) else canonical(value).decode()
+
+
+def _metadata_of(definition: object) -> dict[str, Any]:
+    return _scalars(definition.get("metadata")) if isinstance(definition, dict) else {}
 
 
 def _scalars(metadata: object) -> dict[str, Any]:

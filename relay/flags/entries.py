@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Raw
 
-from relay.flags.errors import MAX_DEPTH, BadDocument
+from relay.flags.errors import TOO_DEEP, BadDocument
 from relay.flags.flag import Changes, FlagId
 
 _DELETED = Raw(b"null")
@@ -35,7 +35,7 @@ def read_entries(data: bytes) -> Iterator[tuple[FlagId, bytes | None]]:
     try:
         entries = _decoder.decode(data)
     except RecursionError:
-        raise BadDocument(f"nested more than {MAX_DEPTH} levels deep") from None
+        raise BadDocument(TOO_DEEP) from None
     except ValueError as error:
         raise BadDocument(f"unreadable flags: {error}") from None
     for flag_set, key, raw in entries:

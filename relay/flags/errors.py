@@ -3,6 +3,8 @@
 MAX_DEPTH = 100
 """Levels of nesting in a document, after inlining. Evaluators everywhere recurse."""
 
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
 
 class BadDocument(ValueError):
     """Nothing in it can be used."""

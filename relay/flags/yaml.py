@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from relay.flags.errors import MAX_DEPTH, BadDocument
+from relay.flags.errors import MAX_DEPTH, TOO_DEEP, BadDocument
 
 _WORDS = {
     spelling: value
@@ -41,7 +41,7 @@ def yaml_to_json(data: bytes, max_bytes: int) -> bytes:
     except yaml.YAMLError as error:
         raise BadDocument(f"not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:
-        raise BadDocument(f"nested more than {MAX_DEPTH} levels deep") from None
+        raise BadDocument(TOO_DEEP) from None
 
 
 class _Builder:
@@ -51,7 +51,7 @@ class _Builder:
         self._size = 0
         self._anchors: dict[str, tuple[Any, int]] = {}
 
-    def value(self, event: Any, depth: int) -> Any:
+    def value(self, event: Any, depth: int, *, is_key: bool = False) -> Any:
         before = self._size
         value: Any
         if isinstance(event, yaml.AliasEvent):
@@ -62,9 +62,9 @@ class _Builder:
             return value
         if isinstance(event, yaml.ScalarEvent):
             self._grow(event, len(event.value))
-            value = _scalar(event)
+            value = event.value if is_key else _scalar(event)
         elif depth >= MAX_DEPTH:
-            raise _fault(event, f"nested more than {MAX_DEPTH} levels deep")
+            raise _fault(event, TOO_DEEP)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self.value(item, depth + 1) for item in self._items()]
         else:
@@ -78,9 +78,7 @@ class _Builder:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for event in self._items():
-            key = self.value(event, depth)
-            if isinstance(event, yaml.ScalarEvent):
-                key = event.value
+            key = self.value(event, depth, is_key=True)
             if not isinstance(key, str):
                 raise _fault(event, "a key must be text")
             value = self.value(next(self._events), depth)
@@ -88,7 +86,7 @@ class _Builder:
                 for other in value if isinstance(value, list) else [value]:
                     if not isinstance(other, dict):
                         raise _fault(event, "only mappings can be merged with <<")
-                    merged = other | merged
+                    merged.update({name: other[name] for name in other if name not in merged})
             elif key in own:
                 raise _fault(event, f"the key {key!r} is given twice")
             else:
@@ -116,7 +114,7 @@ def _scalar(event: Any) -> Any:
         if _DECIMAL.fullmatch(text) and event.tag != f"{_TAG}float":
             return int(text)
         if _PREFIXED.fullmatch(text):
-            return int(text, 0)
+            return int(str(int(text, 0)))  # Writing it in decimal is what can fail.
         if _FLOAT.fullmatch(text) and math.isfinite(number := float(text)):
             return number
         if not _FLOAT.fullmatch(text) and not _NOT_FINITE.fullmatch(text):

@@ -225,7 +225,7 @@ class Fanout:
         del self._blocked[subscriber]
         stream = subscriber.stream
         stream.end("fell_behind", stalled())
-        stream.outlet.abandon()  # type: ignore[attr-defined]
+        stream.outlet.abandon()
         self._state.meters.count("dropped_subscribers")
         client = stream.visitor.grant.client_id
         log.warning(

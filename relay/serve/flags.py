@@ -3,12 +3,12 @@
 import functools
 import gzip
 import hashlib
-import re
 import time
 from datetime import UTC
 from email.utils import formatdate, parsedate_to_datetime
 from urllib.parse import parse_qs, unquote
 
+import trio
 from grpclib import GRPCError, Status
 
 from relay.flags.document import write_document
@@ -22,16 +22,29 @@ from relay.state.view import View
 from relay.wire import headers
 
 PATH = "/v1/flags"
-GZIP_LEVEL = 3  # The loop is held while it compresses, so speed counts for more than size.
+GZIP_LEVEL = 3  # Pollers wait while it compresses, so speed counts for more than size.
 GZIP_FROM_BYTES = 64  # Below this, gzip's own header is most of the body.
 
 _VARY = ("Vary", "Flagd-Selector, Accept-Encoding, Authorization, X-API-Key")
 _NODE = headers.NODE.lower()
-_ACCEPTS_GZIP = re.compile(r"(?:^|,)\s*(?:gzip|\*)\s*(?:,|$|;\s*q=(?:1|0\.0*[1-9]))", re.IGNORECASE)
 
 
-def _gzipped(view: View) -> bytes:
-    return gzip.compress(view.derive(write_document), GZIP_LEVEL, mtime=0)
+class _Gzipped:
+    """One version's body, compressed once and off the loop, however many ask for it meanwhile."""
+
+    def __init__(self, view: View) -> None:
+        self.body = b""
+        self._plain = view.derive(write_document)
+        self._turn = trio.Lock()
+
+    async def make(self) -> bytes:
+        async with self._turn:
+            if not self.body:
+                await trio.to_thread.run_sync(self._compress)
+        return self.body
+
+    def _compress(self) -> None:
+        self.body = gzip.compress(self._plain, GZIP_LEVEL, mtime=0)
 
 
 def _etag(view: View) -> str:
@@ -49,8 +62,8 @@ def etag_matches(if_none_match: str, etag: str) -> bool:
 class FlagsEndpoint:
     def __init__(self, state: NodeState) -> None:
         self._state = state
-        self._last_issued = 0
-        """The latest Last-Modified that anyone has been given."""
+        self._last_issued = int(time.time())
+        """The latest Last-Modified that anyone has been given, perhaps before a restart."""
 
     def routes(self) -> list[Route]:
         return [HttpRoute(PATH, GET, Need.READ, self._get, below=True)]
@@ -84,10 +97,10 @@ class FlagsEndpoint:
         elif (since := given.get("if-modified-since")) and modified <= _seconds(since):
             return Response(304, fields)
         body = view.derive(write_document)
-        if len(body) >= GZIP_FROM_BYTES and _ACCEPTS_GZIP.search(given.get("accept-encoding", "")):
-            return Response(
-                200, (*fields, JSON, ("Content-Encoding", "gzip")), view.derive(_gzipped)
-            )
+        if len(body) >= GZIP_FROM_BYTES and _accepts_gzip(given.get("accept-encoding", "")):
+            gzipped = view.derive(_Gzipped)
+            body = gzipped.body or await gzipped.make()
+            return Response(200, (*fields, JSON, ("Content-Encoding", "gzip")), body)
         return Response(200, (*fields, JSON), body)
 
     def _modified(self, view: View) -> int:
@@ -100,7 +113,7 @@ class FlagsEndpoint:
     def _for_a_node(self) -> tuple[tuple[str, str], ...]:
         store = self._state.store
         live = store.freshness is not None and store.freshness.live
-        path = ",".join(sorted(node for node in store.lineage.value.path if node.isalnum()))
+        path = ",".join(sorted(n for n in store.lineage.value.path if n.isascii() and n.isalnum()))
         return (headers.PATH, path), (headers.LIVE, "true" if live else "false")
 
 
@@ -111,6 +124,14 @@ def _selector_in(path: str, query: str) -> str:
             raise GRPCError(Status.NOT_FOUND, "a selector is one path segment, so write / as %2F")
         return unquote(segment, errors="surrogateescape")
     return parse_qs(query, errors="surrogateescape").get("selector", [""])[0] if query else ""
+
+
+@functools.lru_cache(maxsize=64)
+def _accepts_gzip(accept_encoding: str) -> bool:
+    codings = (item.partition(";") for item in accept_encoding.lower().replace(" ", "").split(","))
+    # A weight of zero, however it is spelt, is a refusal.
+    wanted = {name: weight.rstrip("0.") != "q=" for name, _, weight in codings}
+    return wanted.get("gzip", wanted.get("*", False))
 
 
 @functools.lru_cache(maxsize=16)

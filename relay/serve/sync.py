@@ -1,5 +1,6 @@
 """flagd.sync.v1, for providers and flagd: snapshots, and deltas for those who ask."""
 
+import functools
 from collections.abc import Sequence
 
 import trio
@@ -33,7 +34,7 @@ class Snapshots(Topic):
                 return []
             if changes and (delta := self.delta(changes)):
                 return [(delta + sync.context_field(context.value),)]
-        return [(_checked_snapshot(self.view, self.state), sync.context_field(context.value))]
+        return [(*_snapshot(self.view, self.state), sync.context_field(context.value))]
 
     def delta(self, changes: Changes) -> bytes | None:
         return None
@@ -62,10 +63,11 @@ class SyncService:
 
     async def _sync(self, call: Call, data: bytes, visitor: Visitor) -> None:
         state, store = self._state, self._state.store
-        kind = Deltas if _request(data).supports_deltas else Snapshots
+        request = _request(data)
+        kind = Deltas if request.supports_deltas else Snapshots
         with (
             self._streams.open(visitor, call, "flagd.sync.v1") as stream,
-            visitor.holding(_selector(call, data)) as view,
+            visitor.holding(_selector(call, request)) as view,
         ):
             await store.changed.until(lambda: store.loaded.value)
             visitor.require_known_source(view)
@@ -74,16 +76,14 @@ class SyncService:
                 await trio.sleep_forever()
 
     async def _fetch_all(self, call: Call, data: bytes, visitor: Visitor) -> None:
-        view = visitor.view(_selector(call, data))
+        view = visitor.view(_selector(call, _request(data)))
         visitor.require_known_source(view)
-        await call.send(_checked_snapshot(view, self._state))
+        await call.send(*_snapshot(view, self._state))
 
     async def _get_metadata(self, call: Call, data: bytes) -> None:
         """The Python provider cannot send a key here, and gives up unless this succeeds."""
-        credential, context = (
-            credential_of(call.headers, call.peer),
-            self._state.store.context.value,
-        )
+        credential = credential_of(call.headers, call.peer)
+        context = self._state.store.context.value
         try:
             Visitor(self._state, credential, Need.READ)
         except GRPCError:
@@ -91,17 +91,12 @@ class SyncService:
                 raise
             context = b"{}"
         call.response_headers = age_headers(self._state)
-        await call.send(bytes(v1.GetMetadataResponse(sync.to_struct(context))))
+        await call.send(sync.metadata_message(context))
 
 
-def _snapshot(view: View) -> bytes:
-    """FetchAllFlags has the document in the same field, so this is its whole answer too."""
-    return sync.snapshot_message(write_document(view))
-
-
-def _checked_snapshot(view: View, state: NodeState) -> bytes:
-    snapshot = view.derive(_snapshot)
-    if len(snapshot) > PROVIDER_LIMIT:
+def _snapshot(view: View, state: NodeState) -> Message:
+    document = view.derive(write_document)
+    if len(document) > PROVIDER_LIMIT:
         state.meters.count("oversized_snapshots")
         state.problems.mention(
             "snapshot size",
@@ -109,16 +104,17 @@ def _checked_snapshot(view: View, state: NodeState) -> bytes:
             "a subscriber's flags come to more than 4 MiB, which stock providers cannot take; "
             "divide them into flag sets and select one",
         )
-    return snapshot
+    return sync.snapshot_message(document)
 
 
+@functools.lru_cache(maxsize=1)  # It is read for its key, and then again. A crowd sends the same.
 def _request(data: bytes) -> v1.SyncFlagsRequest:
     """FetchAllFlags has the same first two fields."""
     return parse(v1.SyncFlagsRequest, data)
 
 
-def _selector(call: Call, data: bytes) -> str:
-    return call.headers.get(SELECTOR_HEADER) or _request(data).selector
+def _selector(call: Call, request: v1.SyncFlagsRequest) -> str:
+    return call.headers.get(SELECTOR_HEADER) or request.selector
 
 
 def _key(data: bytes) -> str | None:

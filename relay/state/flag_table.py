@@ -1,5 +1,6 @@
 """A collection of flags that can be searched by key and by flag set, and changed in place."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 from relay.flags.flag import Flag, FlagId, digest
@@ -9,6 +10,7 @@ class FlagTable(Mapping[FlagId, Flag]):
     def __init__(self) -> None:
         self._by_key: dict[str, dict[str, Flag]] = {}
         self._keys_by_set: dict[str, set[str]] = {}
+        self._sources = Counter[str]()
         self._count = 0
         self._fingerprints = 0
 
@@ -24,6 +26,13 @@ class FlagTable(Mapping[FlagId, Flag]):
     @property
     def digest(self) -> bytes:
         return digest([self._fingerprints])
+
+    @property
+    def flag_sets(self) -> Collection[str]:
+        return self._keys_by_set.keys()
+
+    def has_source(self, source: str) -> bool:
+        return source in self._sources
 
     def flags(self) -> list[Flag]:
         return [flag for sets in self._by_key.values() for flag in sets.values()]
@@ -49,10 +58,14 @@ class FlagTable(Mapping[FlagId, Flag]):
         if old := sets.pop(flag_set, None):
             self._count -= 1
             self._fingerprints -= old.fingerprint
+            self._sources[old.source] -= 1
+            if not self._sources[old.source]:
+                del self._sources[old.source]
         if flag:
             sets[flag_set] = flag
             self._count += 1
             self._fingerprints += flag.fingerprint
+            self._sources[flag.source] += 1
             if not old:
                 self._keys_by_set.setdefault(flag_set, set()).add(key)
         elif old:

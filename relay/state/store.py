@@ -19,9 +19,7 @@ from relay.state.source import Fractional, Lineage, Source
 from relay.state.view import MIN_LOG, Lens, View
 
 IDLE_VIEWS = 1024
-IDLE_VIEW_BYTES = (
-    64 << 20
-)  # Of flags. A view's index and what is made from it take a few times that.
+IDLE_VIEW_BYTES = 64 << 20  # Of flags. With its index and messages a view takes a few times that.
 AGE_JITTER_SECS = 0.5  # Each heartbeat restates an age with some network delay. That is no news.
 
 
@@ -68,6 +66,8 @@ class Store:
         self._modified_at = time.time()
         self._withheld = 0
         self._views: dict[Lens, View] = {}
+        self._idle: dict[Lens, View] = {}
+        """Those of them that nobody holds, the most recently used last."""
         self._restate()
 
     @property
@@ -116,31 +116,35 @@ class Store:
 
     def view(self, lens: Lens) -> View:
         """It is kept current until the next checkpoint, and beyond that within `holding`."""
-        view = self._views.pop(lens, None)
+        view = self._views.get(lens)
         if view is None:
+            self._forget_idle_views(keep=IDLE_VIEWS - 1)
             link = lens.scope.link
             table = self.flags if link is None else self.sources[link].flags
             view = View(lens, table, self.flags, self.overrides, self.version, self._modified_at)
-            self._forget_idle_views(keep=IDLE_VIEWS)
-        self._views[lens] = view  # The most recently used are last.
+            self._views[lens] = self._idle[lens] = view
+        elif not view.holders and next(reversed(self._idle.values())) is not view:
+            self._idle[lens] = self._idle.pop(lens)
         return view
 
     @contextmanager
     def holding(self, lens: Lens) -> Iterator[View]:
         view = self.view(lens)
         view.holders += 1
+        self._idle.pop(lens, None)
         try:
             yield view
         finally:
             view.holders -= 1
+            if not view.holders:
+                self._idle[lens] = view
 
     def _forget_idle_views(self, keep: int) -> None:
         size = 0
-        idle = [view for view in reversed(self._views.values()) if not view.holders]
-        for place, view in enumerate(idle):
-            size += view.size
+        for place, view in enumerate(list(reversed(self._idle.values()))):
+            size += view.footprint
             if place >= keep or (place and size > IDLE_VIEW_BYTES):
-                del self._views[view.lens]
+                del self._views[view.lens], self._idle[view.lens]
 
     def _refresh_views(self, touched: Collection[Flag]) -> None:
         self._modified_at = time.time()

@@ -8,6 +8,7 @@ body, an ETag, a message) is made once per version, by `derive`.
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from relay.flags.flag import Flag, FlagId, digest
@@ -18,6 +19,9 @@ from relay.state.flag_table import FlagTable
 from relay.state.overrides import Overrides
 
 MIN_LOG = 1024  # Beyond an eighth of a view, or this many flags, a snapshot is about as cheap.
+MIN_LOG_BYTES = (
+    1 << 20
+)  # The log keeps replaced flags alive: at most this much, or the view's size.
 
 
 class Lens(NamedTuple):
@@ -42,6 +46,8 @@ class View:
         self.version = version
         """The store's version when these flags last changed."""
         self.overrides_version = version
+        self.modified_at = modified_at
+        """On the wall clock: no earlier than when these flags last changed."""
         self.size = 0
         self.holders = 0
         self.flag_sets = lens.scope.flag_sets
@@ -54,12 +60,25 @@ class View:
         self._published: dict[str, tuple[int, tuple[Published, ...]]] = {}
         self._fingerprints = 0
         self._log: deque[tuple[int, str, tuple[Flag, ...]]] = deque()
-        self._derived: dict[Callable[[View], Any], Any] = {}
-        self.refresh({*table.keys_in(self.flag_sets), *overrides.keys()}, version)
-        self._log.clear()
+        self._log_bytes = 0
         self._log_reaches = version
-        self.modified_at = modified_at
-        """On the wall clock: no earlier than when these flags last changed."""
+        self._derived: dict[Callable[[View], Any], Any] = {}
+
+        # Clients can make up any number of source names, so one that has no flags costs no search.
+        source = lens.selector.source
+        keys = table.keys_in(self.flag_sets if source is None or table.has_source(source) else ())
+        overridden = overrides.keys()
+        for key in chain(keys, overridden):
+            if flags := self._resolve(key, key in overridden):
+                self._replace(key, self._flags.get(key, ()), flags)
+        if lens.for_nodes:
+            for key in overridden:
+                self._publish(key, version)
+
+    @property
+    def footprint(self) -> int:
+        """The bytes of flags that it keeps alive."""
+        return self.size + self._log_bytes
 
     def __iter__(self) -> Iterator[Flag]:
         return (flag for flags in self._flags.values() for flag in flags)
@@ -117,14 +136,20 @@ class View:
             if new != old:
                 self._replace(key, old, new)
                 self._log.append((version, key, old))
+                self._log_bytes += _size(old)
                 self.version = version
             if self.lens.for_nodes and key in overridden:
                 self._publish(key, version)
         if self.version == version:
             self.modified_at = time.time()
             self._derived.clear()
-            for _ in range(len(self._log) - max(MIN_LOG, len(self._flags) // 8)):
-                self._log_reaches = self._log.popleft()[0]
+            self._trim_log()
+
+    def _trim_log(self) -> None:
+        most, most_bytes = max(MIN_LOG, len(self._flags) // 8), max(MIN_LOG_BYTES, self.size)
+        while len(self._log) > most or self._log_bytes > most_bytes:
+            self._log_reaches, _, old = self._log.popleft()
+            self._log_bytes -= _size(old)
 
     def _resolve(self, key: str, overridden: bool) -> tuple[Flag, ...]:
         by_set = self._table.with_key(key)
@@ -185,3 +210,7 @@ class View:
             or not self._merged.with_key(record.key)
             or any(old.flag_set == record.flag_set for old in told)  # It must hear the clear.
         )
+
+
+def _size(flags: tuple[Flag, ...]) -> int:
+    return sum([len(flag.json) for flag in flags])

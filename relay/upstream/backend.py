@@ -1,16 +1,16 @@
 """Following any flagd.sync.v1 server, with deltas if it has them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 import msgspec
 import trio
 from grpclib import GRPCError, Status
 
-from relay.flags.document import DocumentReader
+from relay.flags.document import DocumentReader, size_of
 from relay.flags.errors import BadDocument, BadFlag
 from relay.flags.flag import Flag, FlagId
-from relay.flags.selector import Selector
+from relay.flags.selector import BadSelector, Selector
 from relay.net.errors import LinkError
 from relay.net.grpc_client import Channel
 from relay.state.freshness import Freshness
@@ -22,6 +22,7 @@ from relay.wire.protobuf import BadMessage, parse
 
 BACKLOG = 8  # Messages read ahead, so that a snapshot that has been overtaken can be skipped.
 FETCHES_AT_ONCE = 16
+SELECTOR = "flagd-selector"
 _NO_SUCH_SET = (Status.NOT_FOUND, Status.INVALID_ARGUMENT, Status.PERMISSION_DENIED)
 
 type _Found = dict[FlagId, Flag | BadFlag]
@@ -32,10 +33,14 @@ class Backend:
         self._session, self._link, self._channel = session, session.link, channel
         self._options = options = session.options
         self._provider_id = options.provider_id or options.client_id or session.state.name
-        self._selector = Selector.parse(options.selector)
         self._reader = session.new_reader()
         self._set_readers: dict[str, DocumentReader] = {}
-        self._can_fetch = True
+        self._selector = Selector()
+        self._can_fetch = False
+        """Whether to ask for each set, in case the stream hides some of its flags."""
+        with suppress(BadSelector):  # One that only the backend understands cannot be narrowed.
+            self._selector = Selector.parse(session.headers.get(SELECTOR) or options.selector)
+            self._can_fetch = self._selector.flag_set is None
         self._revision: int | None = 0
         """None once the server has shown that it does not count."""
         self._claim = Freshness.current(trio.current_time())
@@ -161,52 +166,67 @@ class Backend:
 
     def _sets_that_may_be_hidden(self, found: _Found) -> set[str]:
         """Where sets share a key, flagd's stream shows only the flag of the greatest."""
-        if not self._can_fetch or self._selector.flag_set is not None:
+        if not self._can_fetch:
             return set()
         shown = {flag_set for flag_set, _ in found}
-        known = {flag_set for flag_set, _ in self._session.intake.source.flags}
+        known = self._session.intake.source.flags.flag_sets
         flag_sets = {*shown, *known, *self._options.flag_sets, ""}
         return set() if flag_sets == {""} else flag_sets
 
     async def _fetch_sets(self, flag_sets: set[str]) -> _Found:
-        documents: dict[str, str] = {}
-        turns = trio.Semaphore(FETCHES_AT_ONCE)
-
-        async def fetch(flag_set: str) -> None:
-            selector = f"flagSetId={flag_set}"
-            request = v1.FetchAllFlagsRequest(self._provider_id, selector)
-            request_headers = self._session.headers
-            request_headers.pop("flagd-selector", None)
-            if selector.isascii() and selector.isprintable() and selector == selector.strip():
-                request_headers["flagd-selector"] = selector
-            try:
-                async with turns:
-                    reply = await self._ask(sync.FETCH_ALL_FLAGS, bytes(request), request_headers)
-                documents[flag_set] = parse(v1.FetchAllFlagsResponse, reply).flag_configuration
-            except GRPCError as error:
-                if error.status is Status.UNIMPLEMENTED:
-                    self._can_fetch = False
-                elif error.status not in _NO_SUCH_SET:
-                    raise
-
-        with trio.move_on_after(self._options.timeout_secs) as timer:
-            async with trio.open_nursery() as nursery:
-                for flag_set in flag_sets:
-                    nursery.start_soon(fetch, flag_set)
-        if timer.cancelled_caught:
-            raise Resync("fetch", f"FetchAllFlags took more than {self._options.timeout_secs:g} s")
-        return await gather(self._read_sets(documents))
-
-    def _read_sets(self, documents: Mapping[str, str]) -> Iterator[Flag | BadFlag]:
-        source, readers = self._selector.source, self._set_readers
         self._set_readers = {
-            name: readers.get(name) or self._session.new_reader() for name in documents
+            name: self._set_readers.get(name) or self._session.new_reader() for name in flag_sets
         }
-        for flag_set, document in documents.items():
-            for flag in self._set_readers[flag_set].read(document):
-                selected = source is None or (isinstance(flag, Flag) and flag.source == source)
-                if selected and flag.id[0] == flag_set:
-                    yield flag
+        found: _Found = {}
+        waiting, allowance = iter(flag_sets), self._reader.allowance()
+
+        async def fetch_in_turn() -> None:
+            while self._can_fetch and (flag_set := next(waiting, None)) is not None:
+                for flag in await self._fetch_set(flag_set):
+                    allowance.spend(size_of(flag))
+                    found[flag.id] = flag
+
+        secs, refusal = self._options.timeout_secs, None
+        try:
+            with trio.move_on_after(secs) as timer:
+                async with trio.open_nursery() as nursery:
+                    for _ in range(FETCHES_AT_ONCE):
+                        nursery.start_soon(fetch_in_turn)
+        except* BadDocument as group:
+            refusal = group.exceptions[0]
+        if refusal:
+            raise refusal
+        if timer.cancelled_caught:
+            raise Resync("fetch", f"FetchAllFlags took more than {secs:g} s")
+        if not self._can_fetch:
+            self._set_readers, found = {}, {}
+        return found
+
+    async def _fetch_set(self, flag_set: str) -> list[Flag | BadFlag]:
+        selector = f"flagSetId={flag_set}"
+        request = v1.FetchAllFlagsRequest(self._provider_id, selector)
+        request_headers = self._session.headers
+        request_headers.pop(SELECTOR, None)
+        if selector.isascii() and selector.isprintable() and selector == selector.strip():
+            request_headers[SELECTOR] = selector
+        try:
+            reply = await self._ask(sync.FETCH_ALL_FLAGS, bytes(request), request_headers)
+        except GRPCError as error:
+            if error.status is Status.UNIMPLEMENTED:
+                self._can_fetch = False
+            elif error.status not in _NO_SUCH_SET:
+                raise
+            return []
+        document = parse(v1.FetchAllFlagsResponse, reply).flag_configuration
+        flags = await paced(self._set_readers[flag_set].read(document))
+        if any(isinstance(flag, Flag) and flag.flag_set != flag_set for flag in flags):
+            self._can_fetch = False  # It does not select by set, so it has nothing more to show.
+        return [flag for flag in flags if flag.id[0] == flag_set and self._is_selected(flag)]
+
+    def _is_selected(self, flag: Flag | BadFlag) -> bool:
+        """A refused flag has no source, so it goes by that of its last good version."""
+        good = flag if isinstance(flag, Flag) else self._session.intake.source.flags.find(flag.id)
+        return self._selector.source in (None, good and good.source)
 
     async def _apply_delta(self, message: v1.SyncFlagsResponse) -> None:
         link = self._link
@@ -215,7 +235,7 @@ class Backend:
         if message.flag_configuration:
             raise BadMessage("a message holds both a delta and a snapshot")
         known = [op for op in message.flag_ops if op.op in (v1.FlagOpOp.UPSERT, v1.FlagOpOp.DELETE)]
-        changes = dict(await paced(map(self._read_op, known)))
+        changes = dict(await paced(self._read_ops(known)))
         if message.sync_context is not None:
             link.context = sync.from_struct(message.sync_context)
         link.update(changes)
@@ -225,15 +245,18 @@ class Backend:
         link.freshness = self._claim
         self._session.heard()
 
-    def _read_op(self, op: v1.FlagOp) -> tuple[FlagId, Flag | BadFlag | None]:
-        if op.op == v1.FlagOpOp.DELETE:
-            return (op.flag_set_id or self._reader.flag_set, op.flag_key), None
-        json = op.flag_json.encode()
-        try:
-            msgspec.json.decode(json, type=msgspec.Raw)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise BadMessage(
-                f"flag {op.flag_key[:100]!r} in a delta is unreadable: {error}"
-            ) from None
-        flag = self._reader.read_flag(op.flag_key, json, op.flag_set_id or "")
-        return flag.id, flag
+    def _read_ops(self, ops: Iterable[v1.FlagOp]) -> Iterator[tuple[FlagId, Flag | BadFlag | None]]:
+        allowance = self._reader.allowance()
+        for op in ops:
+            if op.op == v1.FlagOpOp.DELETE:
+                yield (op.flag_set_id or self._reader.flag_set, op.flag_key), None
+                continue
+            json = op.flag_json.encode()
+            try:
+                msgspec.json.decode(json, type=msgspec.Raw)
+            except (msgspec.DecodeError, RecursionError) as error:
+                key = op.flag_key[:100]
+                raise BadMessage(f"flag {key!r} in a delta is unreadable: {error}") from None
+            flag = self._reader.read_flag(op.flag_key, json, op.flag_set_id or "")
+            allowance.spend(size_of(flag))
+            yield flag.id, flag

@@ -6,6 +6,7 @@ from typing import Any
 
 import trio
 
+from relay.flags.document import check_size, size_of
 from relay.flags.errors import BadDocument, BadFlag
 from relay.flags.flag import Flag, FlagId
 from relay.flags.names import source_hash
@@ -17,7 +18,6 @@ from relay.state.source import Lineage
 type Entries = Mapping[FlagId, Flag | BadFlag | None]
 
 TURN_SECS = 0.004  # How long to read flags before the node's other work gets a turn.
-FAULT_BYTES = 400  # What a refused flag counts for against the size limit.
 
 
 class Link:
@@ -55,14 +55,14 @@ class Link:
 
     def replace(self, entries: Entries) -> None:
         """Take a snapshot. Raises BadDocument, with nothing changed, if it is too large."""
-        self._resize(sum(map(_size, entries.values())))
+        self._resize(sum(map(size_of, entries.values())))
         self.flags, self.refused, self.dirty = {}, {}, None
         self._put(entries)
 
     def update(self, entries: Entries) -> None:
         """Take a delta. Raises as `replace` does."""
         old = (self.flags.get(flag_id) or self.refused.get(flag_id) for flag_id in entries)
-        self._resize(self._size + sum(map(_size, entries.values())) - sum(map(_size, old)))
+        self._resize(self._size + sum(map(size_of, entries.values())) - sum(map(size_of, old)))
         self._put(entries)
         if self.dirty is not None:
             self.dirty.update(entries)
@@ -73,8 +73,7 @@ class Link:
         self._meters.count("refused_updates", kind="document")
 
     def _resize(self, size: int) -> None:
-        if size > self._max_bytes:
-            raise BadDocument(f"the flags come to more than the limit of {self._max_bytes} bytes")
+        check_size(size, self._max_bytes)
         self._size = size
 
     def _put(self, entries: Entries) -> None:
@@ -95,12 +94,6 @@ class Link:
         self.unreadable = None
         if self.whole_at is None:
             self.whole_at = trio.current_time()
-
-
-def _size(entry: Flag | BadFlag | None) -> int:
-    if isinstance(entry, Flag):
-        return len(entry.key) + len(entry.json)
-    return 0 if entry is None else FAULT_BYTES + len(entry.id[1])
 
 
 async def paced[T](items: Iterable[T]) -> list[T]:

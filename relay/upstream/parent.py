@@ -5,6 +5,7 @@ from typing import NoReturn, Protocol
 
 import trio
 
+from relay.flags.document import size_of
 from relay.flags.entries import read_entries
 from relay.flags.errors import BadFlag
 from relay.flags.flag import Flag, FlagId, digest, fingerprint
@@ -23,6 +24,7 @@ from relay.wire.protobuf import BadMessage, parse
 GREETING_SECS = 10
 REPORT_SECS = 1
 REPORT_DELAY_SECS = 0.2  # A thousand reports should not arrive while the parent is still sending.
+SMALLEST_FLAG_BYTES = 64  # No update deletes more flags than the limit has room for.
 
 type _Entry = tuple[FlagId, Flag | BadFlag | None, int]
 """With the fingerprint of the bytes as they were sent, which are not always the bytes we keep."""
@@ -53,7 +55,7 @@ class Parent:
         self._fingerprints = {flag_id: flag.fingerprint for flag_id, flag in self._held.items()}
         self._sum = sum(self._fingerprints.values())
         self._parts: list[_Entry] | None = None
-        self._parts_size = 0
+        self._upserts, self._deletes = self._reader.allowance(), self._reader.allowance()
         self._parts_are_snapshot = False
 
     async def greet(self) -> bytes | None:
@@ -153,25 +155,29 @@ class Parent:
 
     async def _take_part(self, part: v1.Flags) -> None:
         if part.snapshot or self._parts is None:
-            self._parts, self._parts_size, self._parts_are_snapshot = [], 0, part.snapshot
-        # An entry's framing and a delete take room too, so allow for more than the flags alone.
-        self._parts_size += len(part.entries)
-        self._reader.check_size(self._parts_size // 2)
+            self._parts, self._parts_are_snapshot = [], part.snapshot
+            self._upserts, self._deletes = self._reader.allowance(), self._reader.allowance()
         self._parts += await paced(self._read(part.entries))
 
     def _read(self, entries: bytes) -> Iterator[_Entry]:
-        ours = self._session.intake.source.flags
         for flag_id, json in read_entries(entries):
             if json is None:
+                self._deletes.spend(SMALLEST_FLAG_BYTES + sum(map(len, flag_id)))
                 yield flag_id, None, 0
-            elif (held := ours.find(flag_id)) and held.json == json:
-                yield flag_id, held, held.fingerprint
             else:
-                flag = self._reader.read_flag(flag_id[1], json, flag_id[0])
-                if flag.id != flag_id:
-                    raise BadMessage(f"flag {flag_id[1]!r} is not in the set that it is listed in")
-                as_sent = isinstance(flag, Flag) and flag.json == json and flag.fingerprint
-                yield flag_id, flag, as_sent or fingerprint(flag_id[1], json)
+                flag, as_sent = self._read_flag(flag_id, json)
+                self._upserts.spend(size_of(flag))
+                yield flag_id, flag, as_sent
+
+    def _read_flag(self, flag_id: FlagId, json: bytes) -> tuple[Flag | BadFlag, int]:
+        flag_set, key = flag_id
+        flag: Flag | BadFlag | None = self._session.intake.source.flags.find(flag_id)
+        if not isinstance(flag, Flag) or flag.json != json:
+            flag = self._reader.read_flag(key, json, flag_set)
+        if flag.id != flag_id:
+            raise BadMessage(f"flag {key[:100]!r} is not in the set that it is listed in")
+        unchanged = isinstance(flag, Flag) and flag.json == json and flag.fingerprint
+        return flag, unchanged or fingerprint(key, json)
 
     def _apply(self, entries: list[_Entry], expected: bytes) -> None:
         if self._age is None:

@@ -1,28 +1,27 @@
 """relay.v1's messages. As in `wire.sync`, each function gives a piece, and pieces concatenate."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from relay.flags.entries import write_entries
-from relay.flags.errors import MAX_DEPTH
 from relay.flags.flag import Changes
 from relay.flags.records import Published
-from relay.flags.rules import Evaluators
 from relay.state.freshness import ORIGINS, Freshness
 from relay.state.source import Fractional, Lineage
 from relay.wire.generated.relay import v1
 from relay.wire.overrides import encode_overrides
 from relay.wire.protobuf import BadMessage
+from relay.wire.sync import checked_context
 
 SERVICE = "relay.v1.Relay"
 SUBSCRIBE = f"/{SERVICE}/Subscribe"
 WEBSOCKET_PATH = "/v1/sync"
 
 PART_BYTES = 256 << 10  # Far under the 1 MiB that proxies pass, and a few milliseconds to read.
+MAX_AGE_SECS = 1e12  # Older than any clock, and still a number that a header can carry.
 
 _FRACTIONALS: dict[str, Fractional] = {"v2": "v2", "v3": "v3"}
 
@@ -60,8 +59,8 @@ def age_field(freshness: Freshness, now: float) -> bytes:
 
 
 def read_age(age: v1.Age, now: float) -> Freshness:
-    if not all(0 <= secs < math.inf for secs in (age.age_secs or 0, age.proof_secs)):
-        raise BadMessage("an age is negative or not a number")
+    if not all(0 <= secs <= MAX_AGE_SECS for secs in (age.age_secs or 0, age.proof_secs)):
+        raise BadMessage("an age is negative, absurd or not a number")
     stale_since = None if age.age_secs is None else now - age.age_secs
     # A source that a later release adds is at any rate no stream.
     return Freshness(ORIGINS.get(age.source, "local"), stale_since, now - age.proof_secs, age.live)
@@ -87,6 +86,4 @@ def read_lineage(lineage: v1.Lineage) -> Lineage:
 
 
 def read_context(data: bytes) -> dict[str, Any]:
-    context = msgspec.json.decode(data, type=dict[str, Any])
-    Evaluators({}).inline(context, MAX_DEPTH)  # For its check of depth.
-    return context
+    return checked_context(msgspec.json.decode(data, type=dict[str, Any]))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import betterproto2
 
 MAX_DEPTH = 310  # 100 levels of Struct, at three messages each.
+MAX_ITEMS = 1 << 20  # In one list. An empty item is two bytes to send, and far more to hold.
 
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
 
@@ -46,6 +47,8 @@ def _message(kind: Any, data: memoryview, room: int) -> Any:
     while at < len(data):
         tag, at = varint(data, at)
         value: Any
+        if tag < 8:
+            raise ValueError("there is no field 0")
         if (wire_type := tag & 7) == _VARINT:
             value, at = varint(data, at)
         else:
@@ -66,7 +69,9 @@ def _message(kind: Any, data: memoryview, room: int) -> Any:
         if field.mapped:
             values.setdefault(field.name, {})[value.key] = value.value
         elif field.repeated:
-            values.setdefault(field.name, []).append(value)
+            (items := values.setdefault(field.name, [])).append(value)
+            if len(items) > MAX_ITEMS:
+                raise ValueError(f"{field.name} has more than {MAX_ITEMS} items")
         else:
             values[field.name] = value
     return kind(**values)
@@ -79,6 +84,8 @@ def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
         at += 1
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
+            if value >> 64:
+                break
             return value, at
     raise ValueError("a number has more than 64 bits")
 

@@ -5,12 +5,21 @@ stream's own revision is a few bytes put after it.
 """
 
 import functools
+import struct
 from typing import Any
 
 import msgspec
+from betterproto2 import encode_varint
 
-from relay.flags.flag import Changes
-from relay.wire.generated.flagd.sync.v1 import FlagOp, FlagOpOp, SyncFlagsResponse
+from relay.flags.errors import MAX_DEPTH
+from relay.flags.flag import Changes, canonical
+from relay.flags.rules import Evaluators
+from relay.wire.generated.flagd.sync.v1 import (
+    FlagOp,
+    FlagOpOp,
+    GetMetadataResponse,
+    SyncFlagsResponse,
+)
 from relay.wire.generated.google.protobuf import Struct
 from relay.wire.protobuf import BadMessage
 
@@ -20,8 +29,12 @@ FETCH_ALL_FLAGS = f"/{SERVICE}/FetchAllFlags"
 GET_METADATA = f"/{SERVICE}/GetMetadata"
 
 
-def snapshot_message(document: bytes) -> bytes:
-    return bytes(SyncFlagsResponse(flag_configuration=document.decode()))
+def snapshot_message(document: bytes) -> tuple[bytes, bytes]:
+    """Field 1's header, then the document itself, which HTTP serves too and so is held once.
+
+    FetchAllFlags has the document in the same field, so this is its whole answer as well.
+    """
+    return b"\x0a" + encode_varint(len(document)), document
 
 
 def delta_message(changes: Changes) -> bytes:
@@ -42,6 +55,11 @@ def context_field(context: bytes) -> bytes:
     return bytes(SyncFlagsResponse(sync_context=to_struct(context)))
 
 
+@functools.lru_cache(maxsize=2)
+def metadata_message(context: bytes) -> bytes:
+    return bytes(GetMetadataResponse(to_struct(context)))
+
+
 @functools.lru_cache(maxsize=4096)
 def revision_field(revision: int) -> bytes:
     return bytes(SyncFlagsResponse(revision=revision))
@@ -51,8 +69,18 @@ def to_struct(context: bytes) -> Struct:
     return Struct.from_dict(msgspec.json.decode(context))
 
 
-def from_struct(struct: Struct) -> dict[str, Any]:
+def from_struct(context: Struct) -> dict[str, Any]:
     try:
-        return dict(struct.to_dict())
-    except ValueError, AttributeError:
-        raise BadMessage("the sync context has a value of no kind") from None
+        return checked_context(dict(context.to_dict()))
+    except (ValueError, AttributeError, RuntimeError) as error:
+        raise BadMessage(f"the sync context is unreadable: {error}") from None
+
+
+def checked_context(context: dict[str, Any]) -> dict[str, Any]:
+    """Raises ValueError unless it can be sent on, so that it fails one link and no subscriber."""
+    Evaluators({}).inline(context, MAX_DEPTH)  # For its check of depth.
+    try:
+        bytes(to_struct(canonical(context)))
+    except OverflowError, struct.error:
+        raise ValueError("the context holds a number that is too large") from None
+    return context
