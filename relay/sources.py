@@ -1,10 +1,11 @@
 """A node's sources, each joined to what stands in for it in an outage.
 
-A source is filled from its local snapshot, then from its file or upstream. This is the one place
-where `upstream` and `storage` meet.
+A source is filled from its local snapshot, then from its file or upstream, or failing that from
+the bootstrap file. This is the one place where `upstream` and `storage` meet.
 """
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -19,11 +20,15 @@ from relay.upstream.follow import Follower
 from relay.upstream.intake import Intake
 from relay.upstream.session import Credentials
 
+if TYPE_CHECKING:
+    from relay.storage.bootstrap import Bootstrap
+
 
 class Sources:
     def __init__(self, state: NodeState, settings: Settings, state_dir: Path) -> None:
         self._state, self._settings, self._state_dir = state, settings, state_dir
         self._snapshots: list[LocalSnapshot] = []
+        self._bootstrap: Bootstrap | None = None
 
     async def start(self, nursery: trio.Nursery) -> None:
         """Returns once all that is on disk has been read. Raises BadSetting."""
@@ -33,13 +38,21 @@ class Sources:
             nursery.start_soon(snapshot.run)
 
     async def settle(self) -> None:
-        """Wait for upstream for a while, after which having no flags is an answer."""
+        """Wait for upstream, then try the bootstrap. After that, having no flags is an answer."""
         await trio.sleep(self._settings.startup_wait_secs)
-        self._state.settle()
+        if self._bootstrap:
+            await self._bootstrap.fill(on_tried=self._settle)
+        self._settle()
+
+    def _settle(self) -> None:
+        if not self._state.settled:
+            self._state.settle()
 
     async def save(self) -> None:
         for snapshot in self._snapshots:
             await snapshot.save()
+        if self._bootstrap:
+            await self._bootstrap.save()
 
     async def _start(self, nursery: trio.Nursery, source: Source, options: SourceSettings) -> None:
         state, settings, address = self._state, self._settings, options.address
@@ -57,7 +70,23 @@ class Sources:
             intake.on_changes = snapshot.note
             await snapshot.restore()
 
-        if not source.is_file:
-            nursery.start_soon(Follower(state, settings, options, credentials, intake).run)
-        elif source.freshness is None:
-            raise BadSetting(f"{source.name}: {fault}")
+        if source.is_file:
+            if source.freshness is None:
+                raise BadSetting(f"{source.name}: {fault}")
+            return
+        nursery.start_soon(Follower(state, settings, options, credentials, intake).run)
+
+        if settings.bootstrap and not self._bootstrap:
+            from relay.storage.bootstrap import Bootstrap  # It loads cryptography.
+
+            self._bootstrap = Bootstrap(
+                state,
+                source,
+                settings.bootstrap,
+                options,
+                self._state_dir,
+                secret=lambda: credentials.secret.value,
+                delivered=lambda: intake.has_delivered,
+                on_changes=intake.on_changes,
+            )
+            nursery.start_soon(self._bootstrap.keep_floor)

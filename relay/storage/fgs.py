@@ -70,7 +70,7 @@ class Contents(NamedTuple):
     flags: Changes
     clients: tuple[Client, ...]
 
-    def fill(self, store: Store, source: Source, freshness: Freshness) -> None:
+    def fill(self, store: Store, source: Source, freshness: Freshness) -> Changes:
         """Replace all that the source holds."""
         header = self.header
         source.freshness, source.context, source.clients = freshness, header.context, self.clients
@@ -80,7 +80,9 @@ class Contents(NamedTuple):
             header.sources_complete,
             header.fractional,
         )
-        store.commit(source, {**dict.fromkeys(source.flags), **self.flags})
+        changes = {**dict.fromkeys(source.flags), **self.flags}
+        store.commit(source, changes)
+        return changes
 
 
 def known_current_at(freshness: Freshness) -> float:
