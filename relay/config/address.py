@@ -41,6 +41,8 @@ class Address:
     """With no user or password, but with a query that may hold a token."""
     authorization: str | None = field(repr=False)
     """The header for a user and password given in the URI."""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """Each part of the URI that may be one."""
 
 
 def parse_address(uri: str) -> Address | FileAddress:
@@ -51,15 +53,18 @@ def parse_address(uri: str) -> Address | FileAddress:
         name = uri.removeprefix("file:")
         if not name or "\0" in name:
             raise BadSetting("a source's URI names no file")
+        if not uri.startswith("file:") and re.match(r"[^/]*:/?[^/]*@", uri):
+            raise BadSetting(f"a URI with a password needs its scheme; use {_SUPPORTED}")
         return FileAddress(name, Path(name.removeprefix("//")))
     if (scheme := scheme.lower()) not in _SCHEMES:
-        raise BadSetting(f"{scheme[:20]}:// sources are not supported; use {_SUPPORTED}")
+        named = f"{scheme}://" if re.fullmatch(r"[a-z][a-z0-9+]{0,15}", scheme) else "such"
+        raise BadSetting(f"{named} sources are not supported; use {_SUPPORTED}")
 
     transport, secure, default_port = _SCHEMES[scheme]
     try:
         parts = urlsplit(uri)
         host, port = parts.hostname, parts.port or default_port
-        if not host or re.search(r"[\x00-\x20\x7f]", uri):
+        if not host or parts.netloc.endswith(":") or re.search(r"[\x00-\x20\x7f]", uri):
             raise ValueError
         host.encode("idna")
     except ValueError:
@@ -73,8 +78,11 @@ def parse_address(uri: str) -> Address | FileAddress:
     if parts.username or parts.password:
         pair = unquote(f"{parts.username}:{parts.password or ''}")
         authorization = f"Basic {base64.b64encode(pair.encode()).decode()}"
+    given = [parts.password or parts.username or ""]
+    given += [item.split("=", 1)[-1] for item in parts.query.split("&")]
+    secrets = tuple(filter(None, {*given, *map(unquote, given)}))
     parts = parts._replace(netloc=parts.netloc.rpartition("@")[2], fragment="")
     name = parts.netloc if transport == "grpc" else without_credentials(uri)
     if transport == "websocket" and parts.path in ("", "/"):
         parts = parts._replace(path="/v1/sync")
-    return Address(name, transport, secure, host, port, parts.geturl(), authorization)
+    return Address(name, transport, secure, host, port, parts.geturl(), authorization, secrets)

@@ -86,9 +86,16 @@ class Gate:
 
     async def _admit(self, route: HttpRoute | GrpcRoute, credential: Credential) -> Visitor:
         state, loaded = self._state, self._state.store.loaded
-        if route.needs_flags and not loaded.value:
-            # flagd exits if its first poll fails, so while flags may be about to come, it waits.
-            await state.store.changed.until(lambda: loaded.value or state.settled)
+        if not loaded.value:
+            # flagd exits if its first poll fails, so while flags or clients may be about to come,
+            # a caller waits for them.
+            await state.store.changed.until(
+                lambda: (
+                    loaded.value
+                    or state.settled
+                    or not (route.needs_flags or state.access.may_come_to_know(credential))
+                )
+            )
         visitor = Visitor(state, credential, route.need)
         if route.needs_flags and not loaded.value:
             raise GRPCError(Status.UNAVAILABLE, "this node has no flags yet; see /health/detail")

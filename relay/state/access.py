@@ -1,6 +1,7 @@
 """Who is let in. Every interface asks `Access.authorize`, and nothing else decides."""
 
 import enum
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class Access:
         self._by_key: dict[str, _Known] = {}
         self._by_id: dict[str, _Known] = {}
         self._anonymous: Grant | None = None
-        self._lapsed = 0
+        self._next_lapse = math.inf
         store.on_inherit = self._rebuild
         self._rebuild()
 
@@ -74,7 +75,7 @@ class Access:
         return any(client.role == "operator" for client in self._policy.clients)
 
     def set_policy(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy = policy._replace(private=policy.private and self._policy.private)
         self._rebuild()
 
     def admit_operator(self, key_sha256: str) -> None:
@@ -114,12 +115,25 @@ class Access:
             and (link is None or theirs.scope.link == grant.scope.link)
         ]
 
+    def may_come_to_know(self, credential: Credential) -> bool:
+        """Whether a caller that we do not know may be one that upstream has yet to tell us of."""
+        if self._identify(credential) or all(source.freshness for source in self._store.sources):
+            return False
+        if credential.key_sha256 is not None:
+            return self._closed or not self._anonymous
+        has_a_claim = credential.certificate_names or self._policy.allow_anonymous
+        return bool(has_a_claim) and not self._anonymous
+
     def review(self) -> None:
         """Notice the clients that the passing of time has made lapse."""
-        lapsed = sum(self._has_lapsed(known.client) for known in self.clients.value)
-        if lapsed != self._lapsed:
-            self._lapsed = lapsed
-            self.on_change()
+        if trio.current_time() >= self._next_lapse:
+            self._announce()
+
+    def _announce(self) -> None:
+        cuts = {known.client.unreachable_since for known in self.clients.value}
+        lapses = [since + self._policy.stale_secs for since in cuts if since is not None]
+        self._next_lapse = min((at for at in lapses if at > trio.current_time()), default=math.inf)
+        self.on_change()
 
     def _identify(self, credential: Credential) -> _Known | None:
         if credential.key_sha256 is not None:
@@ -139,20 +153,25 @@ class Access:
                 "this needs an operator's key as 'Authorization: Bearer KEY': that of a client "
                 "with the role operator, or else operator.key in the node's state folder",
             )
-        if not has_key:
-            raise GRPCError(Status.UNAUTHENTICATED, f"this node needs a key: {WAY_IN}")
-        if not all(source.freshness for source in self._store.sources):
+        if self.may_come_to_know(credential):
             raise GRPCError(Status.UNAVAILABLE, "this node has yet to hear from upstream")
-        raise GRPCError(Status.UNAUTHENTICATED, f"the key is unknown or revoked: {WAY_IN}")
+        cause = "this node needs a key"
+        if has_key:
+            cause = "the key is unknown or revoked"
+        elif credential.certificate_names:
+            cause = "the certificate names no client"
+        raise GRPCError(Status.UNAUTHENTICATED, f"{cause}: {WAY_IN}")
 
     def _has_lapsed(self, client: Client) -> bool:
         since = client.unreachable_since
-        return since is not None and trio.current_time() - since >= self._policy.stale_secs
+        return since is not None and trio.current_time() >= since + self._policy.stale_secs
 
     def _rebuild(self) -> None:
         policy, inherited = self._policy, self._store.inherited.value
+        # A client that every source sent may see them all.
+        sent = [{_terms(client) for client in clients} for clients in inherited]
         everyone = [
-            _know(client, link, alone=len(inherited) == 1)
+            _know(client, link, alone=all(_terms(client) in each for each in sent))
             for link, clients in enumerate(inherited)
             for client in clients
             if client.role != "operator"
@@ -166,7 +185,7 @@ class Access:
         self._anonymous = self._anonymous_grant(everyone)
         if tuple(everyone) != self.clients.value:
             self.clients.set(tuple(everyone), self._store.announce())
-        self.on_change()
+        self._announce()
 
     def _anonymous_grant(self, everyone: Sequence[_Known]) -> Grant | None:
         policy = self._policy
@@ -175,12 +194,19 @@ class Access:
             return Grant(None, "edge", None, Scope())
         if not teams:
             return None
-        inherited = {known.client.team: known.client.flag_sets for known in everyone}
-        flag_sets = [policy.teams.get(team, inherited.get(team)) for team in teams]
-        if all(sets is None for sets in flag_sets):
+        inherited = {known.client.team: known.grant.scope for known in everyone}
+        own = {team: Scope(flag_sets) for team, flag_sets in policy.teams.items()}
+        scopes = [scope for team in sorted(teams) if (scope := own.get(team, inherited.get(team)))]
+        if not scopes:
             return None  # They may be inherited yet. Until then, "no flags" would be a lie.
-        scope = Scope(frozenset[str]().union(*filter(None, flag_sets)))
-        return Grant(None, "edge", teams, scope)
+        # One upstream's team opens only that upstream's flags, and a scope has room for one link.
+        link = None if any(scope.link is None for scope in scopes) else scopes[0].link
+        flag_sets = (scope.flag_sets or () for scope in scopes if scope.link == link)
+        return Grant(None, "edge", teams, Scope(frozenset[str]().union(*flag_sets), link))
+
+
+def _terms(client: Client) -> object:
+    return client.id, client.role, client.key_sha256, client.flag_sets
 
 
 def _know(client: Client, link: int | None, *, alone: bool) -> _Known:
