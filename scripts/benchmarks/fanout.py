@@ -32,7 +32,9 @@ class Fanout:
     prepare: Callable[[Change], Callable[[], None]]
 
     def once(self, flag_sets: Iterable[str] = ()) -> Timing:
-        change = self.flags.change(flag_sets)
+        return self.send(self.flags.change(flag_sets))
+
+    def send(self, change: Change) -> Timing:
         timing = self.crowd.await_change(change.marker, self.prepare(change))
         self.crowd.check(self.flags, change)
         return timing

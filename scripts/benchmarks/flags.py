@@ -62,7 +62,9 @@ class Flags:
     def change(self, flag_sets: Iterable[str] = ()) -> Change:
         """Edit one flag in each of `flag_sets`, or with none given, one flag."""
         groups = [self.members(name) for name in flag_sets] or [self.keys]
-        keys = [self._random.choice(group) for group in groups]
+        return self.edit([self._random.choice(group) for group in groups])
+
+    def edit(self, keys: list[str]) -> Change:
         marker = self.marker()
         for key in keys:
             flag = self[key]

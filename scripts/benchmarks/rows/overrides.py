@@ -11,8 +11,10 @@ from pathlib import Path
 
 from benchmarks import Failure, fanout
 from benchmarks.flags import Flags
+from benchmarks.load.client import Endpoint
 from benchmarks.load.crowd import Timing
 from benchmarks.load.http import Request, fetch
+from benchmarks.load.subscriber import Subscriber
 from benchmarks.report import Table
 from benchmarks.run import Run
 
@@ -29,23 +31,27 @@ def put(folder: Path, key: str, value: object) -> Request:
 def override(run: Run, table: Table) -> None:
     """An override of one flag of 2,000, for 1,000 delta subscribers"""
     flags, folder, rounds = Flags(fanout.FLAGS), run.servers.folder(), run.rounds(41)
-    text_flag = next(key for key in flags.keys if "control" in flags[key]["variants"])
+    edited, overridden, *_ = (key for key in flags.keys if "control" in flags[key]["variants"])
     others = [key for key in flags.keys if "on" in flags[key]["variants"]][:999]
+    fsync = _fsync_secs(folder, rounds)
+    table.figures["one fsync"] = {"ms": fsync * 1000}
     with fanout.relay(run, flags, folder=folder) as relay:
-        fanout.subscribe(run, relay, deltas=True)
-        ordinary, fsync = relay.median(rounds), _fsync_secs(folder, rounds)
-        table.figures["an ordinary change"] = ordinary.figures()
-        table.figures["one fsync"] = {"ms": fsync * 1000}
+        crowd, address = relay.crowd, Endpoint(relay.crowd.server.port)
         for standing in ([], others):
-            relay.crowd.disperse()
             for key in standing:
-                fetch(relay.crowd.server.port, put(folder, key, False))
-            fanout.subscribe(run, relay, deltas=True)
-            with relay.crowd.server.measured():
-                timing = Timing.median([_fire(relay, folder, text_flag) for _ in range(rounds)])
+                fetch(address.port, put(folder, key, False))
+            crowd.join(fanout.SUBSCRIBERS, lambda _: Subscriber(address, deltas=True))
+            with crowd.server.measured():
+                pairs = [
+                    (relay.send(flags.edit([edited])), _fire(relay, folder, overridden))
+                    for _ in range(rounds)
+                ]
+            crowd.disperse()
+            ordinary, ours = map(Timing.median, zip(*pairs, strict=True))
             label = f"{len(standing) + 1:,} in force"
-            table.figures[f"an override, {label}"] = timing.figures()
-            ratio = timing.secs / (ordinary.secs + fsync)
+            table.figures[f"an ordinary change, {label}"] = ordinary.figures()
+            table.figures[f"an override, {label}"] = ours.figures()
+            ratio = ours.secs / (ordinary.secs + fsync)
             table.at_most(f"Against a change and an fsync, {label}", ratio, 1.5)
 
 
