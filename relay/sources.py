@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 class Sources:
     def __init__(self, state: NodeState, settings: Settings, state_dir: Path) -> None:
         self._state, self._settings, self._state_dir = state, settings, state_dir
+        self._credentials: list[Credentials] = []
         self._snapshots: list[LocalSnapshot] = []
         self._bootstrap: Bootstrap | None = None
 
@@ -48,6 +49,11 @@ class Sources:
         if not self._state.settled:
             self._state.settle()
 
+    def reconfigure(self, settings: Settings) -> None:
+        """Take the secrets that the new settings give."""
+        for credentials in self._credentials:
+            credentials.reconfigure(settings.sources, self._state.problems)
+
     async def save(self) -> None:
         for snapshot in self._snapshots:
             await snapshot.save()
@@ -57,6 +63,7 @@ class Sources:
     async def _start(self, nursery: trio.Nursery, source: Source, options: SourceSettings) -> None:
         state, settings, address = self._state, self._settings, options.address
         credentials = Credentials(options)
+        self._credentials.append(credentials)
         intake = Intake(state, source, settings, 0 if source.is_file else options.empty_grace_secs)
         fault = None
         if isinstance(address, FileAddress):

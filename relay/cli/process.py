@@ -5,8 +5,7 @@ import logging
 import os
 import signal
 import socket
-import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,11 +13,10 @@ import trio
 
 from relay.config.settings import Settings
 from relay.node import Node, open_node
+from relay.storage.moment import uptime
 from relay.watch import Reloading
 
 log = logging.getLogger(__name__)
-
-_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 class BootClock(trio.abc.Clock):
@@ -28,7 +26,7 @@ class BootClock(trio.abc.Clock):
         pass
 
     def current_time(self) -> float:
-        return time.clock_gettime(_CLOCK)
+        return uptime()
 
     def deadline_to_sleep_time(self, deadline: float) -> float:
         return deadline - self.current_time()
@@ -47,22 +45,25 @@ async def run_until_signalled(file: Path | None, load: Callable[[], Settings]) -
                 if settings.reload(problems, node.reconfigure):
                     log.info("settings reloaded")
 
-            nursery.start_soon(_exit_at_a_second_signal, signals)
+            _exit_at_a_second_signal()
             _tell_systemd("STOPPING=1")
             await node.drain(node.settings.drain_secs if number == signal.SIGTERM else 0)
             nursery.cancel_scope.cancel()
 
 
-async def _exit_at_a_second_signal(signals: AsyncIterator[int]) -> None:
-    async for number in signals:
-        if number != signal.SIGHUP:
-            os._exit(128 + number)  # Every file is written atomically, so this is safe.
+def _exit_at_a_second_signal() -> None:
+    """It works whatever the node is waiting for, and is safe since every write is atomic."""
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda number, _: os._exit(128 + number))
 
 
 def _spare_the_collector() -> None:
-    """A full collection walks every connection, and no flag can be sent meanwhile."""
+    """No flag can be sent during a collection, and a full one walks every connection.
+
+    With these thresholds a partial one sees at most 40,000 objects, and a full one is rare.
+    """
     gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
+    gc.set_threshold(10_000, 4, 50)
 
 
 async def _tell_systemd_when_ready(node: Node) -> None:

@@ -1,4 +1,14 @@
-"""How old flags are, and the six states that follow from that. Pure: times are passed in."""
+"""How old flags are, and the six states that follow from that. Pure: times are passed in.
+
+    starting      no flags                                      not ready
+    local         from a snapshot, this node's or one above it  ready
+    bootstrap     from a signed export, likewise                ready
+    live          changes are getting through                   ready
+    stream_lost   they are not, and the age grows               ready
+    too_old       any of those, past `ready_max_age_secs`       not ready
+
+The state is never stored, so it cannot disagree with the source and age that a node reports.
+"""
 
 import math
 from collections.abc import Sequence

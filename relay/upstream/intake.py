@@ -9,7 +9,9 @@
 Whenever what we serve is not what the link says, the age grows.
 """
 
+import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -103,10 +105,10 @@ class Intake:
         while True:
             now = trio.current_time()
             ends = [self._grace_ends] if self._kept else []
-            ends += [self._settles_at(link) for link in self._links if link is not self.feeder]
-            with trio.move_on_at(
-                min((end for end in ends if end > now), default=float("inf"))
-            ) as timer:
+            for link in self._links:
+                ends += [self._overdue_at(link) if link is self.feeder else self._settles_at(link)]
+            next_end = min((end for end in ends if end > now), default=math.inf)
+            with trio.move_on_at(next_end) as timer:
                 await self.changed.wait()
             if timer.cancelled_caught:
                 self.review()
@@ -136,7 +138,13 @@ class Intake:
         )
 
     def _settles_at(self, link: Link) -> float:
-        return float("inf") if link.whole_at is None else link.whole_at + self._settings.answer_secs
+        return math.inf if link.whole_at is None else link.whole_at + self._settings.answer_secs
+
+    def _overdue_at(self, link: Link) -> float:
+        """Where the blind spot ends, even if the link is kept: a large message is trickling in,
+        or this process was frozen and has yet to ask."""
+        blind_secs = self._settings.heartbeat_secs + self._settings.answer_secs
+        return math.inf if link.polled else link.heard_at + blind_secs
 
     def _is_older(self, link: Link) -> bool:
         theirs, ours = link.freshness, self.source.freshness
@@ -172,6 +180,8 @@ class Intake:
                 changes[flag_id] = theirs
 
         source.freshness = self._freshness(link, now)
+        if now >= self._overdue_at(link):
+            self.mistrust(link)
         source.context = link.context
         source.lineage = msgspec.structs.replace(link.lineage, sources=vouched_for)
         return changes
@@ -204,33 +214,30 @@ class Intake:
             source.clients = (*others, *own)
 
     def _explain(self, link: Link) -> None:
-        if link.unreadable:
-            self.report(link.rank, "bad_document", f"refused: {link.unreadable}")
-        elif link.refused:
-            faults = [str(fault) for _, fault in zip(range(3), link.refused.values(), strict=False)]
-            more = len(link.refused) - len(faults)
-            self.report(
-                link.rank,
-                "bad_flag",
-                "refused " + "; ".join(faults) + f"; and {more} more" * bool(more),
-            )
-        elif link is self.feeder and self._kept:
-            self.report(
-                link.rank,
-                "incomplete",
-                f"it has sent nothing from the source of {len(self._kept)} flags, so they are "
-                f"kept for up to {self._grace_secs:g} s (empty_grace_secs)",
-            )
-        elif link is not self.feeder and link.whole_at is not None and self._is_older(link):
-            self.report(
-                link.rank,
-                "older",
-                "its flags are older than ours, so ours stay until it catches up",
-            )
+        if fault := self._fault_of(link):
+            self.report(link.rank, *fault)
         elif link.whole_at is not None and self._state.problems.clear(
             self.source.subjects[link.rank]
         ):
             log.info("source %s is well again", link.name)
+
+    def _fault_of(self, link: Link) -> tuple[str, str] | None:
+        """Why what we serve is not what the link says: the kind, and words for the operator."""
+        if link.unreadable:
+            return "bad_document", f"refused: {link.unreadable}"
+        if link.refused:
+            faults = [str(fault) for fault in itertools.islice(link.refused.values(), 3)]
+            if more := len(link.refused) - len(faults):
+                faults.append(f"and {more} more")
+            return "bad_flag", "refused " + "; ".join(faults)
+        if link is self.feeder and self._kept:
+            return "incomplete", (
+                f"it has sent nothing from the source of {len(self._kept)} flags, so they are "
+                f"kept for up to {self._grace_secs:g} s (empty_grace_secs)"
+            )
+        if link is not self.feeder and link.whole_at is not None and self._is_older(link):
+            return "older", "its flags are older than ours, so ours stay until it catches up"
+        return None
 
     def _close(self, link: Link) -> None:
         now = trio.current_time()
