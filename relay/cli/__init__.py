@@ -18,14 +18,14 @@ COMMANDS = {
     "check": "check flag files and settings, without serving them",
     "get": "show the flags that a node serves",
     "watch": "show each change to a node's flags as it happens",
-<<<<<<< Updated upstream
     "status": "show every node below one, or wait until a change has reached them all",
     "usage": "show how often each flag is evaluated",
-=======
     "override": "set, clear or list overrides: the kill switch",
     "resolve": "write the flags' values for one host into a config file",
->>>>>>> Stashed changes
     "client": "make a key for a new client",
+    "keygen": "make a key for signing exports",
+    "export": "write a node's flags to a signed file, for new nodes to start from",
+    "verify": "check a signed export",
 }
 
 

@@ -69,7 +69,7 @@ def _from_file(file: Path) -> Table:
 def _anchor(table: Table, folder: Path) -> None:
     """Make the file's paths relative to it."""
     sources = table.get("sources")
-    sections = [table, table.get("tls"), table.get("overrides")]
+    sections = [table, table.get("tls"), table.get("bootstrap"), table.get("overrides")]
     for section in sections + (sources if isinstance(sources, list) else []):
         if not isinstance(section, dict):
             continue

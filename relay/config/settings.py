@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from relay.config.address import Address, FileAddress, parse_address
 from relay.config.errors import BadSetting
+from relay.config.trusted_keys import read_trusted_keys
 from relay.flags.document import MAX_BYTES
 from relay.flags.selector import Selector
 from relay.state.access import Policy
@@ -143,7 +144,14 @@ class BootstrapSettings(_Section, frozen=True, kw_only=True):
     source: str
     """A path or an https:// URL."""
     trusted_keys: tuple[str, ...] = ()
+    """As `relay keygen` prints them. Several, so that keys can overlap in a rotation."""
     max_age_secs: Interval | None = None
+    ca_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        read_trusted_keys(self.trusted_keys)
+        if "://" in self.source and not self.source.lower().startswith("https://"):
+            raise BadSetting("a bootstrap source is a path or an https:// URL")
 
 
 class OverrideSettings(_Section, frozen=True, kw_only=True):
