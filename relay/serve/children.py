@@ -161,6 +161,7 @@ class ChildService:
             await trio.sleep_forever()  # It has no more to say, but may still be listening.
 
     def _hear(self, message: v1.FromChild, child: Child, subscriber: Subscriber) -> None:
+        child.spoke()
         answer = b"" if message.heartbeat else None
         try:
             if message.report:

@@ -11,7 +11,7 @@ from relay.flags.errors import BadFlag
 from relay.flags.flag import Flag, FlagId, digest, fingerprint
 from relay.net.errors import LinkError
 from relay.state.freshness import Freshness
-from relay.state.report import report_for_parent
+from relay.state.report import report_for_parent, standing
 from relay.state.signal import Signal
 from relay.upstream.link import paced
 from relay.upstream.session import Resync, Session
@@ -100,13 +100,14 @@ class Parent:
             await self._usage_backlog.wait()
 
     async def _report(self) -> NoReturn:
-        told, applied = (0, b""), 0
+        state, told, applied = self._session.state, None, 0
         while True:
             await trio.sleep(REPORT_DELAY_SECS)
             if self._link is self._session.intake.feeder:
                 applied = self._updated
-            if (news := (applied, report_for_parent(self._session.state))) != told:
-                await self._send(v1.FromChild(applied_revision=applied, report=news[1]))
+            if (news := (applied, standing(state))) != told:
+                report = report_for_parent(state)
+                await self._send(v1.FromChild(applied_revision=applied, report=report))
                 await trio.sleep(REPORT_SECS - REPORT_DELAY_SECS)
                 told = news
             else:

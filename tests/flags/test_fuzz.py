@@ -46,7 +46,15 @@ SAMPLE = {
     "$evaluators": {"r": {"fractional": [["on", 50.0], ["off", 1e2]]}},
     "metadata": {"v": 1},
 }
-YAML_SAMPLE = b"a: &a {x: 0x1F, 'y': [1.5, ~]}\nb:\n  <<: *a\n  z: !!str |\n    text\n  ? k\n  : \"\\u00e9\"\n"
+YAML_SAMPLE = rb"""
+a: &a {x: 0x1F, 'y': [1.5, ~]}
+b:
+  <<: *a
+  z: !!str |
+    text
+  ? k
+  : "\u00e9"
+"""
 
 
 def check_document(data):
