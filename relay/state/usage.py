@@ -18,7 +18,7 @@ from relay.flags.flag import FlagId
 from relay.state.clients import Scope
 
 MAX_TALLY_BYTES = 32 << 20  # About 70,000 kinds of answer.
-MAX_BATCH_BYTES = 1 << 20  # As `Answer.size` counts, so well under that when sent.
+MAX_BATCH_BYTES = 400 << 10  # Its last entry can double that, and a message holds 1 MiB.
 MAX_SENDERS = 50_000  # Far more children than come and go between a batch and its repeat.
 SETTLE_SECS = 10.0  # Results that wait to be tallied keep replaced flags in memory.
 MAX_UNSETTLED = 100_000
@@ -33,7 +33,7 @@ class Answer(NamedTuple):
 
     @property
     def size(self) -> int:
-        return 400 + sum(map(len, self))  # Python's own share is most of it.
+        return 400 + len(msgspec.json.encode(self))  # Python's own share is most of it.
 
 
 class Entry(NamedTuple):
@@ -106,15 +106,21 @@ class Outbox:
         self._sender = secrets.token_hex(16)
         self._number = 0
         self._unconfirmed: Tally | None = None
+        self._backlog = 0
+        """How many waiting answers are to follow at once. Newer ones wait for a heartbeat, or
+        under steady load the batches would never stop."""
 
     def batch(self) -> bytes:
         """What to send now. Empty if there is nothing to tell."""
-        if self._unconfirmed is None:
+        if self._unconfirmed is not None or not self._backlog:
             self._settle()
+            self._backlog = len(self.waiting)
+        if self._unconfirmed is None:
             if not self.waiting and not self.waiting.dropped:
                 return b""
             self._number += 1
             self._unconfirmed = self.waiting.take(MAX_BATCH_BYTES)
+            self._backlog = min(max(self._backlog - len(self._unconfirmed), 0), len(self.waiting))
         counts = self._unconfirmed
         return msgspec.json.encode(Batch(self._sender, self._number, list(counts), counts.dropped))
 
@@ -123,7 +129,7 @@ class Outbox:
         if self._unconfirmed is None or receipt != b"%d" % self._number:
             return False
         self._unconfirmed = None
-        return bool(self.waiting)
+        return self._backlog > 0
 
 
 class Together:
@@ -176,7 +182,10 @@ class Usage:
 
         Raises ValueError if it is unreadable.
         """
-        batch = msgspec.json.decode(data, type=Batch)
+        try:
+            batch = msgspec.json.decode(data, type=Batch)
+        except RecursionError:
+            raise ValueError("it is nested too deep") from None
         sender = client_id, batch.sender
         last = self._counted.pop(sender, 0)
         self._counted[sender] = max(last, batch.number)
