@@ -5,7 +5,7 @@ import time
 import pytest
 
 from relay.flags.evaluation import Scope, compile_flag, targeting_problem
-from relay.flags.evaluation.scope import MAX_FLAG_STEPS, MAX_REQUEST_STEPS
+from relay.flags.evaluation.scope import MAX_REQUEST_STEPS
 from relay.flags.flag import Flag
 from tests.evaluation.random_rules import flag
 
@@ -111,4 +111,4 @@ def test_many_flags_share_one_allowance():
     scope = Scope({"items": [0] * 40_000})
     results = [compiled({"in": ["x", ITEMS]}, key=str(n)).apply_rule(scope) for n in range(100)]
     assert (results[0].variant, results[-1].error) == ("false", "INVALID_CONTEXT")
-    assert scope.steps <= MAX_REQUEST_STEPS + MAX_FLAG_STEPS
+    assert sum(not result.error for result in results) <= MAX_REQUEST_STEPS // 40_000

@@ -1,5 +1,7 @@
 """flagd.evaluation, against flagd's own answers and through the real providers' caches."""
 
+from datetime import UTC, datetime, timedelta
+
 import pytest
 from google.protobuf.json_format import MessageToDict
 
@@ -160,4 +162,17 @@ async def test_the_javascript_provider_sees_a_change_to_a_key_that_another_set_h
         await app.until("banner", True, False)
         assert (await app.details("banner", True))["reason"] == "CACHED"
         write_sets(pay_banner="on")
+        await app.until("banner", False, True)
+
+
+async def test_an_override_and_its_expiry_reach_a_cache_too(nodes, write_sets):
+    node = await nodes.start(write_sets(pay_banner="on"))
+    node.key = (node.state_dir / "operator.key").read_text().strip()
+    async with js_provider(node.port, "rpc", selector="flagSetId=pay") as app:
+        await app.until("banner", False, True)
+        kill = {"id": "banner", "flagSetId": "pay", "rules": [{"value": False}]}
+        assert (await node.request("PUT", "/flags/v1/data/banner", json=kill)).status_code == 200
+        await app.until("banner", True, False)
+        kill["expiresAt"] = (datetime.now(UTC) + timedelta(seconds=2)).isoformat()
+        assert (await node.request("PUT", "/flags/v1/data/banner", json=kill)).status_code == 200
         await app.until("banner", False, True)

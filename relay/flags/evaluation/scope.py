@@ -12,8 +12,8 @@ import msgspec
 
 from relay.flags.evaluation.values import RuleError, integer
 
-# A step is about one operator applied, or 0.1 to 0.5 microseconds. One flag may loop over a few
-# thousand items, and all the flags of one request over twenty times as many.
+# A step is about one operator applied, mostly under half a microsecond. One flag may loop over a
+# few thousand items, and all the flags of one request over twenty times as many.
 MAX_FLAG_STEPS = 50_000
 MAX_REQUEST_STEPS = 1_000_000
 
@@ -29,7 +29,7 @@ class TooMuchWork(RuleError):
 class Scope:
     """One request's context, ready for any number of flags, one at a time."""
 
-    __slots__ = ("_limit", "_limited_key", "data", "flagd", "outer", "steps")
+    __slots__ = ("_limit", "_limited_key", "_weights", "data", "flagd", "outer", "steps")
 
     def __init__(self, context: Mapping[str, Any]) -> None:
         self.flagd: dict[str, Any] = {"flagKey": "", "timestamp": int(time.time())}
@@ -40,6 +40,8 @@ class Scope:
         self.steps = 0
         self._limit = 0
         self._limited_key: str | None = None
+        self._weights: dict[int, tuple[int, object]] = {}
+        """By id, with the value, so that its id is not used again."""
 
     def spend(self, steps: int) -> None:
         # Each flag's allowance starts here, so that the many which spend nothing pay nothing.
@@ -51,8 +53,10 @@ class Scope:
             raise TooMuchWork
 
     def pay_for[T](self, value: T) -> T:
-        self.spend(0)  # Weighing is work too, so stop first if nothing is left.
-        self.spend(weigh(value))
+        if (known := self._weights.get(id(value))) is None:
+            self.spend(1)  # Weighing is work too, so stop first if nothing is left.
+            known = self._weights[id(value)] = weigh(value), value
+        self.spend(known[0])
         return value
 
 
