@@ -7,6 +7,7 @@ import yaml
 
 from relay.config.errors import BadSetting
 from relay.config.load import load_settings, setting_paths, sources_from
+from relay.config.trusted_keys import entry_for
 from tests.support.nodes import ROOT
 
 
@@ -71,8 +72,8 @@ def test_paths_are_relative_to_the_file_and_a_source_keeps_its_spelling(load, tm
         state_dir = "state"
         sources = [{uri = "./flags.json"}, {uri = "grpc://up", client_secret_file = "keys/up"}]
         tls = {cert_file = "tls.crt", key_file = "/etc/tls.key"}
-        bootstrap = {source = "eu.fgs", trusted_keys = ["k"]}
-        """
+        bootstrap = {source = "eu.fgs", trusted_keys = ["KEY"]}
+        """.replace("KEY", entry_for(bytes(32)))
     )
     assert settings.state_dir == tmp_path / "state"
     assert settings.sources[0].address.path == tmp_path / "flags.json"
