@@ -136,7 +136,8 @@ def _read(path: Path) -> Resolved | None:
 def _write(resolved: Resolved, path: Path | None, *, one_line: bool) -> None:
     json = canonical(resolved)
     if path is None:
-        print((json if one_line else msgspec.json.format(json)).decode(), flush=True)
+        sys.stdout.buffer.write((json if one_line else msgspec.json.format(json)) + b"\n")
+        sys.stdout.buffer.flush()
         return
     os.umask(umask := os.umask(0))
     try:

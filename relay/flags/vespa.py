@@ -92,6 +92,8 @@ class FlagData(_Strict, frozen=True, eq=False):
     def __post_init__(self) -> None:
         if not self.id:
             raise BadFlagData("Flag ID missing")
+        if self.expires_at and not 1 < self.expires_at.year < 9999:  # Fit for any time zone.
+            raise BadFlagData("expiresAt is out of range; leave it out for no expiry")
         for dimension in self.attributes:
             _check_dimension(dimension)
         if len(kinds := {kind_of(value) for value in self.values()}) > 1:

@@ -14,13 +14,14 @@ from relay.serve.visitor import Visitor
 from relay.state.access import Need
 from relay.state.clients import Scope
 from relay.state.delivery import Below, Delivery, Inquiry, in_force
-from relay.state.fleet import Report
 from relay.state.node import NodeState
+from relay.state.report import own_report
+from relay.state.roster import roster
 from relay.wire import peers
 from relay.wire.generated.relay import v1
 from relay.wire.protobuf import parse
 
-LOOK_SECS = 0.05  # Nothing signals that a socket has drained, so a confirmation looks again.
+LOOK_SECS = 0.1  # Nothing signals that a socket has drained, so a confirmation looks again.
 HEARTBEAT_SECS = 0.05, 60
 """The least and the most that a follower may ask for."""
 
@@ -88,11 +89,12 @@ class PeerService:
             delivery.subscribers += 1
             has_it = subscriber.cursor >= min(version, head)
             delivery.sent += has_it and not subscriber.stream.outlet.unsent
-        for child in state.fleet.children:
-            teams = child.grant.teams
-            if inquiry.teams is None or (teams is not None and teams <= inquiry.teams):
-                delivery.nodes += _below(child.report, child.synced)
-        delivery.nodes.sort(key=lambda node: node.name)
+        _, *below = roster(own_report(state), inquiry.teams).nodes
+        delivery.nodes = [
+            Below(node.name, node.up_to_date, node.subscribers, node.last_contact_secs)
+            for node in below
+            if "stopped" not in node.conditions
+        ]
         return delivery
 
     def _watching(self, key: str, scope: Scope) -> Iterator[tuple[Subscriber, int]]:
@@ -103,9 +105,3 @@ class PeerService:
             concerned = scope.sees(flag.flag_set) if flag else made_up and scope.sees_all
             if concerned and not view.lens.for_nodes:
                 yield subscriber, view.version
-
-
-def _below(report: Report, applied: bool) -> Iterator[Below]:
-    yield Below(report.name, applied, report.subscribers)
-    for child in report.children:
-        yield from _below(child, applied and child.synced)

@@ -14,7 +14,7 @@ from relay.state.store import Store
 MAX_WAIT_SECS = 20  # Within the time that the command line allows a request.
 
 
-class InForce(msgspec.Struct, omit_defaults=True):
+class InForce(msgspec.Struct, omit_defaults=True, rename="camel"):
     layer: Literal["emergency", "store", "inherited"]
     data: FlagData
     by: str
@@ -22,6 +22,8 @@ class InForce(msgspec.Struct, omit_defaults=True):
     since: float
     problem: str | None = None
     """Why it has no effect on some flag, if so."""
+    made_up: bool = False
+    """No source has the flag."""
 
 
 class Inquiry(msgspec.Struct, rename="camel"):
@@ -36,10 +38,12 @@ class Inquiry(msgspec.Struct, rename="camel"):
     wait_secs: Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT_SECS)]
 
 
-class Below(msgspec.Struct):
+class Below(msgspec.Struct, rename="camel"):
     name: str
     applied: bool
     subscribers: int
+    last_contact_secs: int | None = None
+    """None while it is in contact."""
 
 
 class Delivery(msgspec.Struct, rename="camel"):
@@ -58,8 +62,9 @@ class Delivery(msgspec.Struct, rename="camel"):
 
     @property
     def is_complete(self) -> bool:
-        everyone_below = self.sent == self.subscribers and all(n.applied for n in self.nodes)
-        return self.applied and everyone_below
+        """Whether there is nothing more to wait for."""
+        in_contact = (node for node in self.nodes if node.last_contact_secs is None)
+        return self.applied and self.sent == self.subscribers and all(n.applied for n in in_contact)
 
 
 type AskReplicas = Callable[[Inquiry], Awaitable[list[Delivery]]]
@@ -85,10 +90,10 @@ def in_force(store: Store, scope: Scope, key: str) -> Iterator[InForce]:
         sets = list(defined) if data.flag_set_id is None else [data.flag_set_id]
         if sets and not any(map(scope.sees, sets)):
             continue
-        problem = first_misfit(data, (f for f in covered(store, data) if scope.sees(f.flag_set)))
-        since = layer.stamp / 1e6
+        flags = [flag for flag in covered(store, data) if scope.sees(flag.flag_set)]
+        standing = layer.stamp / 1e6, first_misfit(data, flags), not flags
         if layer.rank > 1 and (inherited := overrides.inherited.get(data.override_id)):
-            yield InForce("inherited", data, inherited.link, since, problem)
+            yield InForce("inherited", data, inherited.link, *standing)
         elif record := (overrides.emergency, overrides.stored)[layer.rank].get(data.override_id):
             name: Literal["emergency", "store"] = "store" if layer.rank else "emergency"
-            yield InForce(name, record.data or data, record.author, since, problem)
+            yield InForce(name, record.data or data, record.author, *standing)

@@ -41,6 +41,7 @@ def test_it_is_written_back_as_vespa_writes_it():
         ({"id": "a", "rules": [{"value": 1}, {"value": "1"}]}, "mix types: NUMBER, STRING"),
         ({"id": "a", "rules": [{"value": {"n": 2**53 + 1}}]}, "would round"),
         ({"id": "a", "expiresAt": "2030-01-01T00:00:00"}, "timezone"),
+        ({"id": "a", "expiresAt": "9999-12-31T23:59:59-10:00"}, "out of range"),
         ({"id": "a", "attributes": {"": "x"}}, "not an attribute's name"),
         (when(type="greylist"), "not whitelist, blacklist or relational"),
         (when(type="whitelist", predicate="> 1"), "not a predicate"),

@@ -14,7 +14,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from relay.cli.override import commands
-from relay.cli.override.arguments import duration, wait_secs, when
+from relay.cli.override.arguments import duration, flag_key, unicode, wait_secs, when
 from relay.cli.remote import add_options
 
 
@@ -29,8 +29,8 @@ def configure(parser: ArgumentParser) -> None:
 
     for action in setting, clearing:
         add = action.add_argument
-        add("key", metavar="KEY")
-        add("--reason", help="why, for the audit log")
+        add("key", type=flag_key, metavar="KEY")
+        add("--reason", type=unicode, help="why, for the audit log")
         add("--force", action="store_true", help="for a key that no source has, or several sets do")
         add(
             "--wait",
@@ -40,7 +40,7 @@ def configure(parser: ArgumentParser) -> None:
             help="how long replicas and child nodes have to confirm (5)",
         )
     add = setting.add_argument
-    add("value", metavar="VALUE", help="a variant's name, or a value")
+    add("value", type=unicode, metavar="VALUE", help="a variant's name, or a value")
     add(
         "--when",
         type=when,
@@ -54,7 +54,12 @@ def configure(parser: ArgumentParser) -> None:
 
     for action in setting, clearing, listing:
         add = action.add_argument
-        add("--flag-set", metavar="SET", help="the flag set, where several have the key")
+        add(
+            "--flag-set",
+            type=unicode,
+            metavar="SET",
+            help="the flag set, where several have the key",
+        )
         add("--emergency", action="store_true", help="use flag.db, which needs no running node")
         add(
             "--config",

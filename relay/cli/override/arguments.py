@@ -14,11 +14,23 @@ from relay.state.delivery import MAX_WAIT_SECS
 
 _WHEN = re.compile(r"([^=!<>]+?)\s*(==?|!=|<=?|>=?)\s*(.*)", re.DOTALL)
 _UNIT_SECS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_MAX_SECS = 1e10  # Three centuries.
 _PERIOD = re.compile(r"([0-9]{1,5}(?:\.[0-9]+)?)([smhd])")
 
 
+def unicode(text: str) -> str:
+    text.encode()  # Fails, as argparse wants, on the stand-ins for bytes that were not UTF-8.
+    return text
+
+
+def flag_key(text: str) -> str:
+    if not text:
+        raise ArgumentTypeError("it is empty")
+    return unicode(text)
+
+
 def when(text: str) -> Condition:
-    if not (parts := _WHEN.fullmatch(text.strip())):
+    if not (parts := _WHEN.fullmatch(unicode(text).strip())):
         raise ArgumentTypeError(f"{text!r} is not like zone=eu, zone!=eu or version>=8.1")
     dimension, operator, operand = parts.groups()
     try:
@@ -46,7 +58,7 @@ def combined(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
 
 def duration(text: str) -> timedelta:
     secs = sum(float(amount) * _UNIT_SECS[unit] for amount, unit in _PERIOD.findall(text))
-    if not secs or _PERIOD.sub("", text):
+    if not 0 < secs < _MAX_SECS or _PERIOD.sub("", text):
         raise ArgumentTypeError(f"{text!r} is not a time such as 90s, 30m, 2h, 1h30m or 1d")
     return timedelta(seconds=secs)
 

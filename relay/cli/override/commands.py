@@ -1,5 +1,6 @@
 """set, clear and list, through the node's store or through its emergency file."""
 
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +15,7 @@ from relay.cli import Failure
 from relay.cli.override import words
 from relay.cli.override.arguments import combined, value_of
 from relay.cli.override.node import Node
+from relay.flags.flag import canonical
 from relay.flags.overriding import misfit
 from relay.flags.vespa import BadFlagData, FlagData, Rule
 from relay.state.delivery import InForce
@@ -52,7 +54,7 @@ def list_overrides(arguments: Namespace) -> None:
     node = Node(arguments)
     entries = _in_the_file(node) if arguments.emergency else node.effective().overrides
     if arguments.json:
-        print(msgspec.json.format(msgspec.json.encode({"overrides": entries})).decode())
+        sys.stdout.buffer.write(msgspec.json.format(canonical({"overrides": entries})) + b"\n")
     else:
         print("\n".join(map(words.listing, entries)) or "No overrides are in force.")
 

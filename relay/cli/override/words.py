@@ -29,6 +29,8 @@ def listing(entry: InForce) -> str:
     why = f": {entry.data.reason}" if entry.data.reason else ""
     lines = [safe(f"{_name(entry.data)} = {_effect(entry.data)}")]
     lines.append("    " + safe(f"{_layer(entry)}, since {since}{why}"))
+    if entry.made_up:
+        lines.append("    No source has this flag. If the key or the set is misspelt, it misses.")
     if entry.problem:
         lines.append("    " + safe(f"NO EFFECT: {entry.problem}"))
     return "\n".join(lines)
@@ -46,7 +48,11 @@ def delivery(replica: Delivery) -> Iterator[str]:
     if more := applied[_MAX_NAMED_NODES:]:
         total = sum(node.subscribers for node in more)
         yield f"    and {len(more)} more: applied ({_subscribers(total)})"
-    yield from (f"    {safe(n.name)}: NOT CONFIRMED" for n in replica.nodes if not n.applied)
+    for node in replica.nodes:
+        if (silence := node.last_contact_secs) is not None:
+            yield f"    {safe(node.name)}: NOT APPLIED: out of contact for {silence} s"
+        elif not node.applied:
+            yield f"    {safe(node.name)}: NOT CONFIRMED"
 
 
 def other_layers(replica: Delivery, written: FlagData | None) -> Iterator[str]:
