@@ -78,7 +78,10 @@ class Ofrep:
             "eventStreams": [self._refetch.advertisement(visitor, selector)],
         }
         items = await self._evaluator.all(view, context, Form(_listed_item, view.lens.selector))
-        body = b'{"flags":[%b],%b' % (b"".join(items)[:-1], _encode(rest)[1:])
+        parts = [memoryview(part) for part in items if part]  # Copied once, as they can be large.
+        if parts:
+            parts[-1] = parts[-1][:-1]  # No comma after the last item.
+        body = b"".join([b'{"flags":[', *parts, b"],", _encode(rest)[1:]])
         # Of the very bytes, since rules may depend on any part of the context, and on the time.
         etag = f'"{hashlib.sha256(body).hexdigest()[:32]}"'
         if etag_matches(request.headers.get("if-none-match", ""), etag):
