@@ -5,6 +5,7 @@ Compiling never refuses a rule. As in flagd, a bad part fails only the evaluatio
 
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 from relay.flags.evaluation import variables
 from relay.flags.evaluation.fractional import HASHERS, HashVersion, Split
@@ -12,8 +13,14 @@ from relay.flags.evaluation.operators import OPERATORS
 from relay.flags.evaluation.scope import Scope, split_path, weigh
 from relay.flags.evaluation.shortcuts import Step, shortcut
 from relay.flags.evaluation.values import NUMBERS, RuleError, array, number, text
+from relay.flags.flag import canonical
 
 TOO_FEW = "an operator has too few arguments"
+
+# Flags repeat the same small conditions. One closure for each keeps thousands of flags' rules
+# within the processor's cache.
+_MAX_SHARED_BYTES = 512
+_shared = WeakValueDictionary[tuple[HashVersion, bytes], Step]()
 
 
 def compile_rule(rule: Any, fractional: HashVersion) -> Step:
@@ -54,9 +61,16 @@ class _Compiler:
         self._fractional: HashVersion = fractional
         self._in_loop = in_loop
         self.steps = 0
-        """The most that one run of all that was compiled can cost, apart from what it reads."""
+        """In a loop, the most that one run of its body can cost, apart from what it reads."""
 
     def compile(self, rule: Any) -> Step:
+        if self._in_loop or len(json := canonical(rule)) > _MAX_SHARED_BYTES:
+            return self._compile(rule)
+        step = _shared.get((self._fractional, json)) or self._compile(rule)
+        _shared[self._fractional, json] = step
+        return step
+
+    def _compile(self, rule: Any) -> Step:
         self.steps += 1
         if _is_constant(rule):
             self.steps += weigh(rule) if self._in_loop else 0

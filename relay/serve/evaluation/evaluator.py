@@ -21,6 +21,7 @@ from relay.state.view import View
 type Context = Mapping[str, Any]
 
 TURN_SECS = 0.001  # How long bulk evaluation runs before everything else that is ready has a turn.
+TURNS_IN_A_ROW = 16  # Enough to finish 10,000 flags. Longer requests go to the back of the queue.
 MAX_ENCODINGS = 16  # For one result. More than its forms need, unless callers invent selectors.
 
 
@@ -120,13 +121,15 @@ class Evaluator:
         clock, remaining = time.perf_counter, iter(items)
         while True:
             async with self._turn:
-                turn_ends = clock() + TURN_SECS
-                for item in remaining:
-                    work(item)
-                    if clock() > turn_ends:
-                        break
-                else:
-                    return
+                for _ in range(TURNS_IN_A_ROW):
+                    turn_ends = clock() + TURN_SECS
+                    for item in remaining:
+                        work(item)
+                        if clock() > turn_ends:
+                            break
+                    else:
+                        return
+                    await trio.lowlevel.checkpoint()
 
     def _scope(self, context: Context) -> Scope:
         """The node's context beats the caller's."""
