@@ -59,14 +59,16 @@ class Node:
     gate: Gate
     streams: Streams
     server: Port
+    sources: Sources
 
     def reconfigure(self, settings: Settings) -> None:
-        """Take new clients and teams. Other settings wait for a restart."""
+        """Take new clients, teams and secrets. Other settings wait for a restart."""
         live = {name: getattr(settings, name) for name in RELOADED}
         running = msgspec.structs.replace(self.settings, **live)
         self.state.access.set_policy(running.policy())
-        if running != settings:
-            log.warning("only %s change without a restart", ", ".join(RELOADED))
+        self.sources.reconfigure(settings)
+        if running.without_secrets() != settings.without_secrets():
+            log.warning("only secrets, %s change without a restart", ", ".join(RELOADED))
 
     async def drain(self, secs: float) -> None:
         """Fail readiness first, keep answering, and end the streams a few at a time."""
@@ -91,7 +93,9 @@ async def open_node(settings: Settings) -> AsyncIterator[Node]:
                 kill_switch = KillSwitch(state, settings, state_dir)
                 async with kill_switch.starting(nursery):
                     await sources.start(nursery)
-                node = await _start_serving(nursery, state, settings, state_dir, kill_switch)
+                node = await _start_serving(
+                    nursery, state, settings, state_dir, sources, kill_switch
+                )
             except BadSetting as error:
                 failure = error
             else:
@@ -132,6 +136,7 @@ async def _start_serving(
     state: NodeState,
     settings: Settings,
     state_dir: Path,
+    sources: Sources,
     kill_switch: KillSwitch,
 ) -> Node:
     streams = Streams(state, settings.max_stream_secs)
@@ -176,7 +181,7 @@ async def _start_serving(
     )
     if state.access.reads_need_a_key:
         log.info("reads need a key: %s", WAY_IN)
-    return Node(settings, state, state_dir, port, gate, streams, server)
+    return Node(settings, state, state_dir, port, gate, streams, server, sources)
 
 
 def _start_tls(

@@ -5,6 +5,7 @@ Only the one that is asked for is imported, so a node's start-up pays for none o
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -39,6 +40,8 @@ class Failure(Exception):
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Flags may hold what the locale lacks.
     parser = argparse.ArgumentParser(
         prog="relay",
         description="A feature-flag relay that keeps serving through outages.",

@@ -260,6 +260,10 @@ class Settings(_Section, frozen=True, kw_only=True):
         except ValueError:
             return self.listen == "localhost"
 
+    def without_secrets(self) -> Settings:
+        sources = tuple(source.without_secrets() for source in self.sources)
+        return msgspec.structs.replace(self, sources=sources)
+
     def policy(self) -> Policy:
         teams = {name: team.flag_sets for name, team in self.teams.items()}
         clients = [
