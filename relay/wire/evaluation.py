@@ -26,6 +26,7 @@ from relay.wire.protobuf import BadMessage, varint
 V1, V2 = "/flagd.evaluation.v1.Service", "/flagd.evaluation.v2.Service"
 
 MAX_FIELDS = 50_000  # At about a microsecond each. An attribute takes four, and a list item two.
+MAX_EVENT_BYTES = 1 << 20  # Providers take no message over 4 MiB.
 
 _double = struct.Struct("<d").unpack_from
 
@@ -173,12 +174,20 @@ def event(name: str) -> bytes:
     return bytes(v2.EventStreamResponse(name))
 
 
-def change_event(kinds: Mapping[str, str]) -> bytes:
-    """Its data is {"flags": {KEY: {"type": KIND}}}, put together here as there may be thousands."""
+def change_events(kinds: Mapping[str, str]) -> list[bytes]:
+    """Events whose data is {"flags": {KEY: {"type": KIND}}}, as many as it takes for these keys.
+
+    They are put together here, since there may be thousands of keys.
+    """
     values = {kind: bytes(Value.from_dict({"type": kind})) for kind in set(kinds.values())}
-    flags = b"".join(_member(key, values[kind]) for key, kind in kinds.items())
-    data = _member("flags", _field(_STRUCT, flags))
-    return event("configuration_change") + _field(_SECOND, data)
+    parts: list[bytearray] = []
+    for key, kind in kinds.items():
+        member = _member(key, values[kind])
+        if not parts or len(parts[-1]) + len(member) > MAX_EVENT_BYTES:
+            parts.append(bytearray())
+        parts[-1] += member
+    data = (_member("flags", _field(_STRUCT, bytes(part))) for part in parts)
+    return [event("configuration_change") + _field(_SECOND, each) for each in data]
 
 
 def _member(name: str, value: bytes) -> bytes:

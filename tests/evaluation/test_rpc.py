@@ -6,11 +6,12 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 
 from relay.serve.evaluation import events
+from relay.wire.evaluation import change_events
 from tests.evaluation.support import ANN, SAMPLE, valued
 from tests.support.flagd import Flagd, python_provider
 from tests.support.grpc_clients import Ended, Grpcio, refused
 from tests.support.node import js_provider
-from tests.support.nodes import flag, write_flags
+from tests.support.nodes import eventually, flag, write_flags
 from tests.support.schema import compile_messages
 
 PB = {
@@ -37,6 +38,11 @@ async def next_event(call):
     event = MessageToDict(PB["v2"].EventStreamResponse.FromString(await call.receive()))
     changes = event.get("data", {}).get("flags", {})
     return event["type"], {key: change["type"] for key, change in changes.items()}
+
+
+def greeting(keys):
+    change = "configuration_change"
+    return [("provider_ready", {}), (change, {}), (change, dict.fromkeys(keys, "update"))]
 
 
 @pytest.mark.parametrize("version", PB)
@@ -95,7 +101,7 @@ async def test_a_broken_request_is_refused(nodes, sample):
 async def test_the_event_stream(nodes, flag_file, version):
     node = await nodes.start(write_flags(flag_file, dict.fromkeys("abc", flag())))
     async with Grpcio(node) as client, client.call(path(version, "EventStream"), b"") as call:
-        assert await next_event(call) == ("provider_ready", {})
+        assert [await next_event(call) for _ in range(3)] == greeting("abc")
         write_flags(flag_file, {"a": flag(), "b": flag("off"), "d": flag()})
         changes = {"b": "update", "c": "delete", "d": "write"}
         assert await next_event(call) == ("configuration_change", changes)
@@ -112,27 +118,55 @@ async def test_the_event_stream(nodes, flag_file, version):
         assert (await call.ended()).code == "UNAVAILABLE"
 
 
-async def test_a_returning_stream_hears_what_it_missed(nodes, flag_file, monkeypatch):
+async def test_a_returning_stream_hears_of_all_that_it_may_have_cached(
+    nodes, flag_file, monkeypatch
+):
     monkeypatch.setattr(events, "KEEP_ALIVE_SECS", 0.05)
     node = await nodes.start(write_flags(flag_file, dict.fromkeys("ab", flag())))
     async with Grpcio(node) as client:
         async with client.call(path("v2", "EventStream"), b"") as call:
-            assert [(await next_event(call))[0] for _ in range(2)] == [
-                "provider_ready",
-                "keep_alive",
+            assert [await next_event(call) for _ in range(4)] == [
+                *greeting("ab"),
+                ("keep_alive", {}),
             ]
         await node.until_health(subscribers=0)
-        write_flags(flag_file, {"a": flag(), "b": flag("off")})
-        await node.until_serving({"a": "on", "b": "off"})
+        write_flags(flag_file, {"b": flag("off")})
+        await node.until_serving({"b": "off"})
         async with client.call(path("v2", "EventStream"), b"") as call:
-            assert await next_event(call) == ("provider_ready", {})
-            assert await next_event(call) == ("configuration_change", {"b": "update"})
+            deleted = "configuration_change", {"a": "delete"}
+            assert [await next_event(call) for _ in range(4)] == [*greeting("b"), deleted]
+
+
+def test_many_keys_go_in_several_events():
+    keys = {f"{n:0500}": "update" for n in range(10_000)}
+    parts = change_events(keys)
+    assert max(map(len, parts)) < 2 << 20 < sum(map(len, parts))
+    events = map(PB["v2"].EventStreamResponse.FromString, parts)
+    assert sorted(key for event in events for key in event.data["flags"]) == list(keys)
+
+
+async def test_the_python_provider_sees_a_change_made_while_the_node_was_down(nodes, flag_file):
+    node = await nodes.start(flag_file)
+    async with python_provider(node, "rpc", retry_grace_period=600) as app:
+        await until_cached(app, "checkout")
+        await node.stop()
+        write_flags(flag_file, {"checkout": flag("off")})
+        await node.start()
+        await app.until("checkout", True, False)
+
+
+async def until_cached(app, key):
+    async def cached():
+        details = await app.details(key, False)
+        return (details["reason"] if isinstance(details, dict) else details.reason) == "CACHED"
+
+    await eventually(cached)
 
 
 async def test_the_python_provider_sees_a_change_through_its_cache(nodes, sample):
     node = await nodes.start(sample)
     async with python_provider(node, "rpc") as app:
-        assert [(await app.details("checkout")).reason for _ in range(2)] == ["STATIC", "CACHED"]
+        await until_cached(app, "checkout")
         assert await app.value("staff", False, ANN) is True
         assert await app.value("layout", {}) == SAMPLE["layout"]["variants"]["v"]
         assert await app.value("no-default", True) is True
@@ -144,8 +178,7 @@ async def test_the_python_provider_sees_a_change_through_its_cache(nodes, sample
 async def test_the_javascript_provider_sees_a_change_through_its_cache(nodes, sample):
     node = await nodes.start(sample)
     async with js_provider(node.port, "rpc") as app:
-        reasons = [(await app.details("checkout", False))["reason"] for _ in range(2)]
-        assert reasons == ["STATIC", "CACHED"]
+        await until_cached(app, "checkout")
         assert await app.value("staff", False, ANN) is True
         assert await app.value("ratio", 0) == 1.5
         assert await app.value("disabled", True) is True
@@ -160,7 +193,7 @@ async def test_the_javascript_provider_sees_a_change_to_a_key_that_another_set_h
     node = await nodes.start(write_sets(pay_banner="off"))
     async with js_provider(node.port, "rpc", selector="flagSetId=pay") as app:
         await app.until("banner", True, False)
-        assert (await app.details("banner", True))["reason"] == "CACHED"
+        await until_cached(app, "banner")
         write_sets(pay_banner="on")
         await app.until("banner", False, True)
 

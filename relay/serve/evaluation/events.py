@@ -1,11 +1,14 @@
 """flagd.evaluation's EventStream: which flags a provider must drop from its cache.
 
 Naming a flag too many costs one call, and naming one too few leaves a wrong value for good.
+Providers keep their caches when they reconnect, perhaps from another node, so a new stream begins
+by naming every flag.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import trio
 
@@ -16,16 +19,11 @@ from relay.serve.streams import Streams
 from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers
 from relay.state.access import Need
 from relay.state.node import NodeState
-from relay.state.view import Lens, View
+from relay.state.view import View
 from relay.wire import evaluation as wire
 
 KEEP_ALIVE_SECS = 20  # flagd's.
 MAX_DELETED_KEYS = 100_000
-
-# The Python provider ends its stream every ten minutes, waits five seconds, and keeps its cache.
-# So a new stream also hears of what changed since any like it ended, this long ago at most.
-RETURN_SECS = 60
-MAX_DEPARTED_VIEWS = 1024
 
 
 @dataclass(frozen=True)
@@ -41,22 +39,36 @@ class _Changes(Topic):
         return max(self.view.version, self.every_set.version, self.every_set.overrides_version)
 
     def messages(self, cursor: int, has_flags: bool) -> Sequence[Message]:
-        if cursor != NOWHERE:
-            return [(event,)] if (event := self.since(cursor)) else []
-        return [(wire.event("provider_ready"),)]
+        events = self._greeting() if cursor == NOWHERE else self._since(cursor)
+        return [(event,) for event in events]
 
-    def since(self, cursor: int) -> bytes:
-        """The change event, or nothing if nothing changed."""
+    def _greeting(self) -> list[bytes]:
+        for flag in self.view:
+            self._kind(flag.key, NOWHERE)
+        deleted = {key: "delete" for key in self.added if self.view.get(key) is None}
+        self._forget_deleted_keys()
+        return [
+            wire.event("provider_ready"),
+            # On this the Go provider drops everything, even flags that this node never knew.
+            wire.event("configuration_change"),
+            *self.view.derive(_every_key),
+            *wire.change_events(deleted),
+        ]
+
+    def _since(self, cursor: int) -> list[bytes]:
         keys = {record.key for record in self.every_set.overrides_since(cursor)}
         for view in self.view, self.every_set:
             if (changes := view.changes_since(cursor)) is None:
                 keys.update(self.added, (flag.key for flag in view))
             else:
                 keys.update(key for _, key in changes)
+        self._forget_deleted_keys()
+        return wire.change_events({key: self._kind(key, cursor) for key in keys})
+
+    def _forget_deleted_keys(self) -> None:
         if len(self.added) > len(self.view) + MAX_DELETED_KEYS:
-            for key in [key for key, at in self.added.items() if at == math.inf]:
+            for key in [key for key in self.added if self.view.get(key) is None]:
                 del self.added[key]
-        return wire.change_event({key: self._kind(key, cursor) for key in keys}) if keys else b""
 
     def _kind(self, key: str, cursor: int) -> str:
         if self.view.get(key) is None:
@@ -67,11 +79,15 @@ class _Changes(Topic):
         return "write" if self.added[key] > cursor else "update"
 
 
+def _every_key(view: View) -> list[bytes]:
+    return wire.change_events({flag.key: "update" for flag in view})
+
+
 class EventStreams:
     def __init__(self, state: NodeState, streams: Streams, fanout: Fanout) -> None:
         self._state, self._streams, self._fanout = state, streams, fanout
-        self._departures: dict[Lens, dict[int, float]] = {}
-        """For each view, the cursors at which streams ended, and when one last did."""
+        self._added = WeakKeyDictionary[View, dict[str, float]]()
+        """It outlives a view's streams, so that one which returns hears what was deleted."""
 
     def routes(self) -> list[Route]:
         return [
@@ -89,27 +105,8 @@ class EventStreams:
         ):
             await store.changed.until(lambda: store.loaded.value)
             call.response_headers = age_headers(state)
-            topic = _Changes(state, view, every_set, {flag.key: NOWHERE for flag in view})
+            topic = _Changes(state, view, every_set, self._added.setdefault(view, {}))
             with self._fanout.subscribed(stream, topic) as subscriber:
-                try:
-                    cursors = self._recent_departures(view.lens)
-                    if cursors and (missed := topic.since(min(cursors))):
-                        subscriber.say(missed)
-                    del topic  # Only the first stream's is needed, and each has all the keys.
-                    while True:
-                        await trio.sleep(KEEP_ALIVE_SECS)
-                        if not call.unsent:  # Else it could take the place of the missed changes.
-                            subscriber.say(wire.event("keep_alive"))
-                finally:
-                    self._note_departure(view.lens, subscriber.cursor)
-
-    def _note_departure(self, lens: Lens, cursor: int) -> None:
-        cursors = self._recent_departures(lens) | {cursor: trio.current_time()}
-        self._departures.pop(lens, None)
-        self._departures[lens] = cursors
-        if len(self._departures) > MAX_DEPARTED_VIEWS:
-            del self._departures[next(iter(self._departures))]
-
-    def _recent_departures(self, lens: Lens) -> dict[int, float]:
-        since = trio.current_time() - RETURN_SECS
-        return {cursor: at for cursor, at in self._departures.get(lens, {}).items() if at > since}
+                while True:
+                    await trio.sleep(KEEP_ALIVE_SECS)
+                    subscriber.say(wire.event("keep_alive"))
