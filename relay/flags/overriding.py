@@ -5,6 +5,7 @@ it got before, and the output grows in step with the rules, however many layers 
 """
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from typing import Any
 import msgspec
 
 from relay.flags.evaluation import targeting_problem
+from relay.flags.evaluation.values import number
 from relay.flags.flag import Flag, canonical
 from relay.flags.vespa import MAX_EXACT_INTEGER, Condition, FlagData, kind_of
 
@@ -117,7 +119,11 @@ def _test(condition: Condition, attributes: Mapping[str, str]) -> _Logic:
         return {"and": [{"!!": [given]}, compare]}
     # Vespa lists only text, but a context may hold 42 or true, which "42" and "true" miss.
     texts = condition.values
-    listed: _Logic = {"in": [given, [*texts, *_numbers(texts)]]}
+    numbers = list(_numbers(texts))
+    listed: _Logic = {"in": [given, [*texts, *numbers]]}
+    # To look for a number, flagd reads each text as one, so 0 would match "eu", and 7 "007".
+    if lookalikes := sorted(set(map(_as_flagd_reads, texts)) - set(numbers)):
+        listed = {"and": [listed, {"!": [{"in": [given, lookalikes]}]}]}
     # flagd fails when it looks for a number in a list that holds a boolean.
     if booleans := [
         {"===": [given, text == "true"]} for text in ("true", "false") if text in texts
@@ -132,6 +138,11 @@ def _numbers(texts: Iterable[str]) -> Iterator[float]:
             number = msgspec.json.decode(text, type=int | float)
             if canonical(number).decode() == text and abs(number) <= MAX_EXACT_INTEGER:
                 yield number
+
+
+def _as_flagd_reads(text: str) -> float:
+    value = number(text)
+    return value if math.isfinite(value) else 0.0
 
 
 def _first_of(branches: Sequence[_Branch], *, otherwise: _Logic) -> _Logic:

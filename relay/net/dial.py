@@ -10,7 +10,7 @@ import trio
 from relay.net.errors import WANTS_TLS, LinkError, explain
 from relay.net.link import Link
 from relay.net.poller import open_poller
-from relay.net.proxy import open_tunnel, proxy_for
+from relay.net.proxy import is_exempt, open_tunnel, proxy_for
 
 __all__ = ["CONNECT_SECS", "dial", "explain", "reject_tls_reply"]
 
@@ -23,7 +23,7 @@ async def dial(
     host: str, port: int, *, tls: ssl.SSLContext | None, server_name: str | None = None
 ) -> AsyncIterator[Link]:
     """Connect, or raise LinkError. The certificate must be for `server_name`, or else `host`."""
-    proxy = proxy_for(host, port)
+    proxy = None if server_name and is_exempt(server_name, port) else proxy_for(host, port)
     async with AsyncExitStack() as stack:
         at_proxy = proxy is not None
         try:

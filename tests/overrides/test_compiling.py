@@ -13,6 +13,7 @@ from openfeature.exception import OpenFeatureError
 from relay.flags.evaluation import compile_flag
 from relay.flags.overriding import MARKER, made_up, misfit, overridden
 from relay.flags.vespa import parse_flag_data
+from tests.support.flagd import Flagd
 from tests.support.node import run_script
 from tests.support.overrides import data, flag
 
@@ -142,6 +143,29 @@ async def test_the_javascript_core_resolves_as_vespa_does():
     answers = await run_script("resolve-strings.js", asked)
     for question, answer, (_, _, due) in zip(asked, answers, worked_out, strict=True):
         assert answer == due, question
+
+
+LOOKALIKES = [("eu", "X"), ("007", "X"), (42, "X"), (0, "A"), (7, "A"), ("7", "A"), ("0", "A")]
+
+
+def whitelisted(*values):
+    conditions = [{"type": "whitelist", "dimension": "zone", "values": values}]
+    layer = json.dumps({"id": "k", "rules": [{"conditions": conditions, "value": "X"}]})
+    own = flag("k", variants={"a": "A"}, defaultVariant="a")
+    return overridden(own, [parse_flag_data(layer.encode())])
+
+
+@pytest.mark.parametrize(("zone", "due"), LOOKALIKES)
+def test_a_number_matches_only_the_text_that_spells_it(zone, due):
+    compiled = whitelisted("eu", "007", "42")
+    assert ours(compiled, {"zone": zone}) == python_core(compiled, {"zone": zone}) == due
+
+
+async def test_in_flagd_too_a_number_matches_only_the_text_that_spells_it(tmp_path):
+    (file := tmp_path / "flags.json").write_text(document(whitelisted("eu", "007", "42")))
+    async with Flagd("--uri", f"file:{file}") as flagd:
+        for zone, due in LOOKALIKES:
+            await flagd.until("k", due, {"zone": zone})
 
 
 def test_a_plain_kill_needs_no_targeting_and_keeps_the_variants_name():
