@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from relay import __version__
 from relay.config.errors import BadSetting
+from relay.flags.names import without_credentials
 
 COMMANDS = {
     "serve": "run a node",
@@ -59,7 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.description = module.__doc__
             command.set_defaults(run=module.run)
             module.configure(command)
-    arguments = parser.parse_args(argv or ["--help"])
+    arguments, unknown = parser.parse_known_args(argv or ["--help"])
+    if unknown:  # argparse would quote them all, and a misplaced one may hold a secret.
+        first = unknown[0].partition("=")[0] if unknown[0][:1] == "-" else unknown[0]
+        parser.error(f"unrecognized argument: {without_credentials(first)[:60]}")
     try:
         return int(arguments.run(arguments) or 0)
     except (Failure, BadSetting) as error:
