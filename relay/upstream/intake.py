@@ -26,6 +26,7 @@ from relay.state.node import NodeState
 from relay.state.signal import Signal
 from relay.state.source import Source
 from relay.upstream.link import Link
+from relay.upstream.vigil import Vigil
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class Intake:
         self._grace_secs = grace_secs
         self._grace_ends = 0.0
         self._links: list[Link] = []
+        """The best first."""
+        self._vigils: dict[Link, Vigil] = {}
         self._authority: Link | None = None
         """The link that the clients come from."""
         self._kept: set[FlagId] = set()
@@ -55,6 +58,7 @@ class Intake:
     def open_link(self, rank: int, name: str) -> Iterator[Link]:
         link = Link(rank, name, self._settings.max_document_bytes, self._state.meters)
         self._links = sorted([*self._links, link], key=lambda each: each.rank)
+        self._vigils[link] = Vigil(link, self._settings)
         try:
             yield link
         finally:
@@ -84,6 +88,8 @@ class Intake:
     def review(self) -> None:
         """Bring the source into line with its links."""
         source = self.source
+        for vigil in self._vigils.values():
+            vigil.review(trio.current_time())
         best = next((link for link in self._links if self._may_feed(link)), None)
         if best is not self.feeder:
             self._hand_over(best)
@@ -105,8 +111,8 @@ class Intake:
         while True:
             now = trio.current_time()
             ends = [self._grace_ends] if self._kept else []
-            for link in self._links:
-                ends += [self._overdue_at(link) if link is self.feeder else self._settles_at(link)]
+            ends += [self._settles_at(link) for link in self._links if link is not self.feeder]
+            ends += [vigil.overdue_at for vigil in self._vigils.values()]
             next_end = min((end for end in ends if end > now), default=math.inf)
             with trio.move_on_at(next_end) as timer:
                 await self.changed.wait()
@@ -139,12 +145,6 @@ class Intake:
 
     def _settles_at(self, link: Link) -> float:
         return math.inf if link.whole_at is None else link.whole_at + self._settings.answer_secs
-
-    def _overdue_at(self, link: Link) -> float:
-        """Where the blind spot ends, even if the link is kept: a large message is trickling in,
-        or this process was frozen and has yet to ask."""
-        blind_secs = self._settings.heartbeat_secs + self._settings.answer_secs
-        return math.inf if link.polled else link.heard_at + blind_secs
 
     def _is_older(self, link: Link) -> bool:
         theirs, ours = link.freshness, self.source.freshness
@@ -180,8 +180,6 @@ class Intake:
                 changes[flag_id] = theirs
 
         source.freshness = self._freshness(link, now)
-        if now >= self._overdue_at(link):
-            self.mistrust(link)
         source.context = link.context
         source.lineage = msgspec.structs.replace(link.lineage, sources=vouched_for)
         return changes
@@ -242,6 +240,7 @@ class Intake:
     def _close(self, link: Link) -> None:
         now = trio.current_time()
         self._links.remove(link)
+        del self._vigils[link]
         # A link that had gone quiet died long before we saw it close.
         was_quiet = now - link.heard_at > self._settings.heartbeat_secs
         if was_quiet:
