@@ -34,7 +34,7 @@ class Snapshots(Topic):
                 return []
             if changes and (delta := self.delta(changes)):
                 return [(delta + sync.context_field(context.value),)]
-        return [(*_snapshot(self.view, self.state), sync.context_field(context.value))]
+        return [_snapshot(self.view, self.state, sync.context_field(context.value))]
 
     def delta(self, changes: Changes) -> bytes | None:
         return None
@@ -94,9 +94,9 @@ class SyncService:
         await call.send(sync.metadata_message(context))
 
 
-def _snapshot(view: View, state: NodeState) -> Message:
-    document = view.derive(write_document)
-    if len(document) > PROVIDER_LIMIT:
+def _snapshot(view: View, state: NodeState, *more: bytes) -> Message:
+    message = (*sync.snapshot_message(view.derive(write_document)), *more)
+    if sum(map(len, message)) > PROVIDER_LIMIT:
         state.meters.count("oversized_snapshots")
         state.problems.mention(
             "snapshot size",
@@ -104,7 +104,7 @@ def _snapshot(view: View, state: NodeState) -> Message:
             "a subscriber's flags come to more than 4 MiB, which stock providers cannot take; "
             "divide them into flag sets and select one",
         )
-    return sync.snapshot_message(document)
+    return message
 
 
 @functools.lru_cache(maxsize=1)  # It is read for its key, and then again. A crowd sends the same.

@@ -23,6 +23,7 @@ from relay.wire.protobuf import BadMessage, parse
 
 GREETING_SECS = 10
 REPORT_SECS = 1
+DRAIN_USAGE_SECS = 0.5
 REPORT_DELAY_SECS = 0.2  # A thousand reports should not arrive while the parent is still sending.
 SMALLEST_FLAG_BYTES = 64  # No update deletes more flags than the limit has room for.
 
@@ -77,6 +78,7 @@ class Parent:
             )
             nursery.start_soon(self._report)
             nursery.start_soon(self._flush_usage)
+            nursery.start_soon(self._flush_usage_at_shutdown)
             while message is not None:
                 await self._take(message)
                 self._spoke.fire()
@@ -98,6 +100,14 @@ class Parent:
             if batch := self._session.usage.batch():
                 await self._send(v1.FromChild(usage=batch))
             await self._usage_backlog.wait()
+
+    async def _flush_usage_at_shutdown(self) -> NoReturn:
+        """There will be no next heartbeat to carry the counts."""
+        state = self._session.state
+        await state.store.changed.until(lambda: state.draining)
+        while True:
+            self._usage_backlog.fire()
+            await trio.sleep(DRAIN_USAGE_SECS)
 
     async def _report(self) -> NoReturn:
         state, told, applied = self._session.state, None, 0

@@ -133,9 +133,9 @@ class Client:
         pairs = [(k.lower(), v) for k, v in (self.metadata | (metadata or {})).items()]
         call = self._open(path, pairs, deadline_secs)
         try:
-            for message in messages:
-                call.send(message)
-            if end:
+            for place, message in enumerate(messages, 1):
+                call.send(message, end=end and place == len(messages))
+            if end and not messages:
                 call.end()
             yield call
         finally:
@@ -203,8 +203,10 @@ class _GrpcioCall(Call):
         self._outbox, self._pool = queue.SimpleQueue(), ThreadPoolExecutor(2)
         self._call = method(iter(self._outbox.get, None), deadline_secs, metadata)
 
-    def send(self, message):
+    def send(self, message, end=False):
         self._outbox.put(as_bytes(message))
+        if end:
+            self.end()
 
     def end(self):
         self._outbox.put(None)
@@ -262,8 +264,9 @@ class _GrpclibCall(Call):
         self._headers, self._answered, self._ended = {}, asyncio.Event(), None
         self._running = on_asyncio(self._run(request))
 
-    def send(self, message):
-        on_asyncio(self._outbox.put(as_bytes(message)))
+    def send(self, message, end=False):
+        """Use `end` where you can: grpclib loses a reply that is over before its request."""
+        on_asyncio(self._outbox.put((as_bytes(message), end)))
 
     def end(self):
         on_asyncio(self._outbox.put(None))
@@ -311,8 +314,8 @@ class _GrpclibCall(Call):
 
     async def _send_all(self, stream):
         with suppress(Exception):  # The reading side reports what went wrong.
-            while (message := await self._outbox.get()) is not None:
-                await stream.send_message(message)
+            while (item := await self._outbox.get()) is not None:
+                await stream.send_message(item[0], end=item[1])
             await stream.end()
 
 

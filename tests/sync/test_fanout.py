@@ -1,0 +1,173 @@
+"""No subscriber can slow another, or make the node's memory grow without limit."""
+
+import re
+import resource
+import ssl
+from contextlib import suppress
+from pathlib import Path
+
+import h2.events
+import pytest
+import trio
+import trustme
+
+from relay.flags import document
+from relay.serve import sync
+from tests.support.backend import delta, upsert
+from tests.support.grpc_clients import Grpcio
+from tests.support.metrics import scrape, until_metrics
+from tests.support.nodes import defaults, eventually, flag, write_flags
+
+MB = 1_000_000
+
+
+def padded(megabytes):
+    return {f"pad{n}": flag(targeting="x" * (MB // 10)) for n in range(int(megabytes * 10))}
+
+
+def resident(node):
+    if not (status := Path(f"/proc/{node.process.pid}/status")).exists():
+        pytest.skip("there is no /proc to read a process's memory from")
+    return int(re.search(r"VmRSS:\s*(\d+)", status.read_text())[1]) * 1024
+
+
+@pytest.mark.parametrize("deltas", [False, True])
+async def test_a_slow_subscriber_skips_to_the_newest_state(nodes, backend, crowd, deltas):
+    node = await nodes.start(backend)
+    slow, quick = await crowd.join(node, deltas=deltas, window=8), await crowd.join(node)
+    await slow.headers()
+    await quick.next()
+    for number in range(20):
+        await backend.publish({"checkout": flag(), str(number): flag()})
+        await quick.next()
+    await slow.until({"checkout": "on", "19": "on"})
+    assert [len(message.flag_ops) for message in slow.messages] == [0, deltas]
+
+
+async def test_stalled_subscribers_are_dropped_and_hold_up_nobody(nodes, backend, crowd):
+    await backend.publish(padded(5))
+    node = await nodes.spawn(backend, stall_secs=3, local_snapshots=False)
+    async with Grpcio(node) as client, client.sync(deltas=True) as healthy:
+        await healthy.next()
+        before, most = resident(node), 0
+        stalled = [await crowd.join(node) for _ in range(50)]
+        for number in range(100):
+            await backend.send(delta(upsert("changing", flag(targeting=number))))
+            await healthy.next()
+            assert healthy.flags["", "changing"]["targeting"] == number
+            most = max(most, resident(node))
+        assert most - before < 30 * MB  # A copy for each subscriber would be 250 MB.
+
+        await until_metrics(node, {"relay_dropped_subscribers_total": 50})
+        await node.until_health(subscribers=1)
+        ended = await stalled[0].ended()
+        assert ended.code != "OK" and "behind" in ended.details
+
+
+async def test_a_reader_is_dropped_only_below_the_minimum_rate(nodes, flag_file, crowd):
+    write_flags(flag_file, padded(2))
+    node = await nodes.start(flag_file, stall_secs=1, min_read_bytes_per_sec=100_000)
+
+    async def read(window):
+        """Give back one window every 50 ms."""
+        call = (await crowd.join(node, window=window)).call
+        with suppress(trio.BrokenResourceError):
+            while True:
+                await trio.sleep(0.05)
+                call.h2.increment_flow_control_window(window, 1)
+                await call.flush()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(read, 1_000)
+        nursery.start_soon(read, 30_000)
+        await eventually(lambda: node.state.subscribers == 2)
+        await trio.sleep(2)
+        await until_metrics(node, {"relay_dropped_subscribers_total": 1})
+        await node.until_health(subscribers=1)
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_snapshot_is_encoded_once_for_all_who_ask(nodes, flag_file, crowd, monkeypatch):
+    calls, encode = [], document.canonical
+    node = await nodes.start(flag_file)
+    monkeypatch.setattr(document, "canonical", lambda value: calls.append(value) or encode(value))
+    for deltas in [False, True] * 10:
+        await (await crowd.join(node, deltas=deltas)).next()
+    async with Grpcio(node) as client:
+        assert await client.fetch() == (await node.get("/v1/flags")).text
+    assert len(calls) == 1
+
+
+async def test_a_delta_is_encoded_once_for_all_who_are_up_to_date(
+    nodes, backend, crowd, monkeypatch
+):
+    calls, encode = [], sync.sync.delta_message
+    monkeypatch.setattr(sync.sync, "delta_message", lambda ops: calls.append(ops) or encode(ops))
+    monkeypatch.setattr("relay.serve.fanout.SHARE_SECS", 60)
+    node = await nodes.start(backend)
+    streams = [await crowd.join(node, deltas=True) for _ in range(20)]
+    for default in ("on", "off"):
+        await backend.publish({"checkout": flag(default)})
+        for stream in streams:
+            await stream.until({"checkout": default})
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("secure", [False, True])
+async def test_a_thousand_connect_at_once_to_a_large_document(
+    nodes, flag_file, crowd, tmp_path, secure
+):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    authority, pem = trustme.CA(), tmp_path / "tls.pem"
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)
+    settings = {"tls": {"cert_file": pem, "key_file": pem}} if secure else {}
+    node = await nodes.spawn(write_flags(flag_file, padded(2)), stall_secs=300, **settings)
+    if secure:
+        node.verify = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+    before, streams, turns = resident(node), [], trio.Semaphore(100)
+
+    async def join():
+        async with turns:  # Beyond the listen queue, the kernel makes clients wait for seconds.
+            streams.append(stream := await crowd.join(node))
+        await stream.headers()
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(1000):
+            nursery.start_soon(join)
+        assert (await node.get("/readyz")).status_code == 200
+
+    # Each is now partway through the document, which is when copies would show.
+    await node.until_health(subscribers=1000)
+    assert resident(node) - before < 150 * MB  # A copy each would be 2,000 MB.
+    for stream in streams[::100]:
+        await stream.until(defaults({"flags": padded(2)}))
+
+
+async def test_sockets_that_are_reset_during_a_broadcast_harm_nobody_else(nodes, backend, crowd):
+    node = await nodes.spawn(backend)
+    streams = [await crowd.join(node) for _ in range(100)]
+    for stream in streams:
+        await stream.next()
+    await backend.publish(padded(0.1))
+    await streams[1].call.read()  # The broadcast has begun, and is more than any window takes.
+    for stream in streams[::5]:
+        crowd.reset(stream)
+    del streams[::5]
+    for stream in streams:
+        await stream.until({"pad0": "on"})
+    await backend.publish({"next": flag()})
+    for stream in streams:
+        await stream.until({"next": "on"})
+    await node.until_health(subscribers=80)
+    assert (await scrape(node))["relay_subscribers{protocol=flagd.sync.v1}"] == 80
+
+
+@pytest.mark.parametrize("with_a_stream", [False, True])
+async def test_every_ping_is_answered(nodes, flag_file, crowd, with_a_stream):
+    node = await nodes.start(flag_file)
+    call = (await crowd.join(node)).call if with_a_stream else await crowd.connect(node)
+    for number in range(1, 101):
+        call.h2.ping(number.to_bytes(8))
+        while call.events.count(h2.events.PingAckReceived) < number:
+            await call.read()
+            assert h2.events.ConnectionTerminated not in call.events
