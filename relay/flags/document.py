@@ -160,6 +160,8 @@ def _definition(key: str, given: Any, source: str, may_have_weights: bool) -> di
     if not isinstance(given, dict):
         raise ValueError("its definition must be an object")
     state, variants = given.get("state"), given.get("variants")
+    if state is None:
+        raise ValueError("it has no state, which must be ENABLED or DISABLED")
     if not isinstance(state, str) or state[:9].upper() not in ("ENABLED", "DISABLED"):
         raise ValueError(f"its state must be ENABLED or DISABLED, not {_shown(state)}")
     if not isinstance(variants, dict) or not variants:

@@ -39,7 +39,8 @@ def yaml_to_json(data: bytes, max_bytes: int) -> bytes:
             raise BadDocument("it holds more than one YAML document")
         return msgspec.json.encode(documents[0]) if documents else b""
     except yaml.YAMLError as error:
-        raise BadDocument(f"not valid YAML: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise BadDocument(f"not valid YAML: {cause}") from None
     except RecursionError:
         raise BadDocument(TOO_DEEP) from None
 

@@ -121,7 +121,9 @@ class Store:
             self._forget_idle_views(keep=IDLE_VIEWS - 1)
             link = lens.scope.link
             table = self.flags if link is None else self.sources[link].flags
-            view = View(lens, table, self.flags, self.overrides, self.version, self._modified_at)
+            view = View(
+                lens, table, self._is_unknown, self.overrides, self.version, self._modified_at
+            )
             self._views[lens] = self._idle[lens] = view
         elif not view.holders and next(reversed(self._idle.values())) is not view:
             self._idle[lens] = self._idle.pop(lens)
@@ -138,6 +140,10 @@ class Store:
             view.holders -= 1
             if not view.holders:
                 self._idle[lens] = view
+
+    def _is_unknown(self, key: str) -> bool:
+        """No source has it, so it is no team's secret. Until all have spoken, one may."""
+        return self.loaded.value and not self.flags.with_key(key)
 
     def _forget_idle_views(self, keep: int) -> None:
         size = 0
@@ -180,8 +186,12 @@ class Store:
     def _restate(self) -> None:
         """Work out the facts again from the sources."""
         sources, version = self.sources, self.version
-        if not self._withheld and all(source.freshness for source in sources):
+        if not (self.loaded.value or self._withheld) and all(each.freshness for each in sources):
             self.loaded.set(True, version)
+            for view in self._views.values():
+                view.refresh(
+                    self.overrides.keys(), version
+                )  # Some keys are now known to be unknown.
 
         context = {key: value for source in sources for key, value in source.context.items()}
         self.context.set(canonical({**context, **self._own_context}), version)

@@ -37,7 +37,7 @@ class View:
         self,
         lens: Lens,
         table: FlagTable,
-        merged: FlagTable,
+        is_unknown: Callable[[str], bool],
         overrides: Overrides,
         version: int,
         modified_at: float,
@@ -55,7 +55,7 @@ class View:
         if (wanted := lens.selector.flag_set) is not None:
             self.flag_sets = frozenset([wanted] if lens.scope.sees(wanted) else [])
 
-        self._table, self._merged, self._overrides = table, merged, overrides
+        self._table, self._is_unknown, self._overrides = table, is_unknown, overrides
         self._flags: dict[str, tuple[Flag, ...]] = {}
         self._published: dict[str, tuple[int, tuple[Published, ...]]] = {}
         self._fingerprints = 0
@@ -159,7 +159,7 @@ class View:
             flags = tuple([by_set[name] for name in self.flag_sets if name in by_set])
         if overridden:
             if not self.lens.for_nodes:
-                flags = self._overrides.apply(key, flags, known=bool(self._merged.with_key(key)))
+                flags = self._overrides.apply(key, flags, known=not self._is_unknown(key))
             flags = tuple(flag for flag in flags if self._shows(flag))
         elif (source := self.lens.selector.source) is not None:
             flags = tuple([flag for flag in flags if flag.source == source])
@@ -207,7 +207,7 @@ class View:
         return (
             scope.sees_all
             or record.key in self._flags
-            or not self._merged.with_key(record.key)
+            or self._is_unknown(record.key)
             or any(old.flag_set == record.flag_set for old in told)  # It must hear the clear.
         )
 

@@ -156,7 +156,7 @@ def test_an_unreadable_document_is_refused_whole(data, cause):
     ("definition", "cause"),
     [
         (in_set("s", state="ON"), "ENABLED or DISABLED, not 'ON'"),
-        (in_set("s", state=None), "ENABLED or DISABLED, not null"),
+        (in_set("s", state=None), "it has no state"),
         (in_set("s", variants={}), "no variants"),
         (in_set("s", "onn"), "'onn' is not among 'on', 'off'"),
         (in_set("s", True), "a name in quotes, not true"),

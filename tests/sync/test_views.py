@@ -4,12 +4,16 @@ import json
 import random
 import sys
 
+import msgspec
 import pytest
 
 from relay.flags.flag import Flag
+from relay.flags.records import Record
 from relay.flags.selector import Selector
+from relay.flags.vespa import FlagData
 from relay.state import store as store_module
 from relay.state.clients import Scope
+from relay.state.freshness import Freshness
 from relay.state.source import Source
 from relay.state.store import Store
 from relay.state.view import MIN_LOG, Lens
@@ -125,6 +129,27 @@ def test_idle_views_are_bounded_in_number_and_bytes_and_held_ones_stay(monkeypat
                 store.view(lens(selector))
             assert store.view(lens("idle")) is not idle
         assert store.view(lens()) is kept
+
+
+def test_a_team_hears_of_no_override_that_may_turn_out_to_be_anothers():
+    store = new_store("early", "late")
+    for key in ("ours", "theirs", "forced"):
+        data = msgspec.convert({"id": key, "rules": [{"value": False}]}, FlagData)
+        store.overrides.emergency.merge([Record(key, None, 1, data)])
+    child, provider = (store.view(lens(sets=["a"], for_nodes=each)) for each in (True, False))
+
+    def deliver(place, *flags):
+        store.sources[place].freshness = Freshness.current(0)
+        put(store, *flags, source=place)
+
+    def told():
+        return {record.key for record in child.overrides_since(-1)}
+
+    assert told() == set()
+    deliver(0, made("ours", "a"))
+    assert told() == {"ours"}
+    deliver(1, made("theirs", "b"))
+    assert told() == {each.key for each in provider} == {"ours", "forced"}
 
 
 def lines_run(action):
