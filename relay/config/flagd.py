@@ -1,11 +1,13 @@
 """flagd's `--sources` JSON, as our source settings."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import msgspec
 
 from relay.config.errors import BadSetting
+from relay.flags.names import without_credentials
 
 
 class _Fields(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
@@ -48,7 +50,14 @@ def sources_from_flagd(text: str) -> list[dict[str, Any]]:
         sources = msgspec.convert([_as_go_reads(each, _Source) for each in entries], list[_Source])
     except (ValueError, RecursionError) as error:
         raise BadSetting(f"--sources is not a JSON array of flagd's sources: {error}") from None
-    return [_translate(source) for source in sources]
+    tables = [_translate(source) for source in sources]
+    seen = Counter[str]()
+    for source, table in zip(sources, tables, strict=True):
+        if source.provider == "http":  # A name has no query, which may be all that differs.
+            seen[name := without_credentials(source.uri)] += 1
+            if seen[name] > 1:
+                table["name"] = f"{name} ({seen[name]})"
+    return tables
 
 
 def _as_go_reads(entry: dict[str, Any], kind: type[_Fields]) -> dict[str, Any]:

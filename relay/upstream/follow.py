@@ -9,6 +9,7 @@ the old key can be revoked with no gap, and a wrong new one breaks nothing.
 
 import functools
 import logging
+import math
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -184,8 +185,13 @@ class Follower:
                         if rank:
                             nursery.start_soon(_leave_an_empty_node, session)
                         await transport(session)
-            except* Exception as errors:  # One may come together with a cancellation.
-                attempt.failure = self._diagnose(_first(errors), session)
+            except* Exception as errors:
+                # A link that is being closed may fail on its way out, and that is no news.
+                if (
+                    not attempt.scope.cancel_called
+                    and trio.current_effective_deadline() > -math.inf
+                ):
+                    attempt.failure = self._diagnose(_first(errors), session)
 
     def _diagnose(self, error: BaseException, session: Session) -> Problem:
         """No error stops a node. This is what to tell the person on call."""
@@ -208,7 +214,9 @@ class Follower:
                     self._intake.mistrust(session.link)
                 self._state.meters.count("resyncs", cause=cause)
                 return Problem("resync", f"{quote(error)}, so we are reconnecting for a snapshot")
-        log.error("a fault of ours ended the link to %s", session.address.name, exc_info=error)
+        # A library's error, or one behind it, may quote a request or an answer.
+        safe = RuntimeError(quote(repr(error))).with_traceback(error.__traceback__)
+        log.error("a fault of ours ended the link to %s", session.address.name, exc_info=safe)
         return Problem("internal", f"an internal error ended the link: {type(error).__name__}")
 
 

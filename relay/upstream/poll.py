@@ -48,7 +48,11 @@ async def follow(accepted: Accepted, session: Session) -> NoReturn:
                 await poller.poll()
             if timer.cancelled_caught:
                 raise LinkError(f"a poll took more than {options.timeout_secs:g} s", kind="timeout")
-            await trio.sleep(options.interval_secs * random.uniform(1 - JITTER, 1))
+            await trio.sleep(jittered(options.interval_secs))
+
+
+def jittered(interval_secs: float) -> float:
+    return interval_secs * random.uniform(1 - JITTER, 1)
 
 
 class _Poller:

@@ -51,9 +51,7 @@ class Web:
                     yield url, response
                     return
                 await read_up_to(response, REFUSAL_BYTES)  # So that the connection can be kept.
-                was, url = url, url.join(response.headers["location"])
-            if url.scheme not in (was.scheme, "https"):
-                raise LinkError("it redirects to a URL that is not https", kind="redirect")
+            url = _redirected(url, response.headers["location"])
         raise LinkError(f"it redirects more than {MAX_REDIRECTS} times", kind="redirect")
 
     @asynccontextmanager
@@ -83,8 +81,6 @@ class Web:
         except httpx.RemoteProtocolError:
             hint = "; it may expect TLS" * (url.scheme == "http")
             raise LinkError(f"the peer's answer is cut short or not HTTP{hint}", "closed") from None
-        except httpx.InvalidURL, UnicodeError:
-            raise LinkError("it redirects to a URL that is not valid", kind="redirect") from None
         except (httpx.HTTPError, ssl.SSLError) as error:
             cause = explain(error)
             if proxy and cause.kind in ("refused", "dns", "unreachable"):
@@ -136,6 +132,18 @@ async def refusal(response: httpx.Response, who: str = "it") -> LinkError:
     if status == 400 and b" HTTPS " in await read_up_to(response, REFUSAL_BYTES):
         return LinkError(WANTS_TLS, kind="tls_required")  # nginx, Go and we all use the word.
     return LinkError(f"{who} answered {said}", kind="status")
+
+
+def _redirected(url: httpx.URL, location: str) -> httpx.URL:
+    try:
+        onward = url.join(location)
+        if not onward.host or not 0 <= (onward.port or 0) < 65536:
+            raise ValueError
+    except httpx.InvalidURL, ValueError:
+        raise LinkError("it redirects to something that is not a URL", kind="redirect") from None
+    if onward.scheme not in (url.scheme, "https"):
+        raise LinkError("it redirects to a URL that is not https", kind="redirect")
+    return onward
 
 
 def _transport(tls: ssl.SSLContext, proxy: Proxy | None) -> httpx.AsyncHTTPTransport:

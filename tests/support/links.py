@@ -2,7 +2,9 @@
 
 import datetime
 import ssl
+from pathlib import Path
 
+import trio
 import trustme
 
 from relay.state.clients import hash_key
@@ -50,7 +52,8 @@ async def until_error(node, words, **options):
     async def named():
         health = await node.health(**options)
         errors = [each["last_error"] or "" for each in health["sources"]] + health["problems"]
-        assert words in (text := " ".join(errors))
+        text = " ".join(errors)
+        assert words in text
         return text
 
     return await eventually(named)
@@ -70,6 +73,20 @@ async def until_status(node, status, key):
         assert (await node.get("/v1/flags", key=key)).status_code == status
 
     await eventually(answers)
+
+
+async def until_presenting(node, identity):
+    """Wait until a new connection is shown this certificate."""
+
+    async def presents():
+        stream = await trio.open_tcp_stream("127.0.0.1", node.port)
+        options = {"server_hostname": "localhost", "https_compatible": True}
+        async with trio.SSLStream(stream, node.verify, **options) as stream:
+            await stream.do_handshake()
+            shown = ssl.DER_cert_to_PEM_cert(stream.getpeercert(binary_form=True))
+        assert shown == Path(identity["cert_file"]).read_text()
+
+    await eventually(presents)
 
 
 class Authority:
