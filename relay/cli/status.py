@@ -124,12 +124,16 @@ def _show(fleet: Roster) -> None:
             _status(node),
         )
     console = Console(width=None if sys.stdout.isatty() else 1000)  # Never fold a line for grep.
-    console.print(table)
+    with console.capture() as drawn:
+        console.print(table)
+    print(*map(str.rstrip, drawn.get().splitlines()), sep="\n")
     present = [node for node in fleet.nodes if "stopped" not in node.conditions]
     unlisted = f", and {fleet.unlisted} more are not listed" if fleet.unlisted else ""
-    print(
-        f"\n{sum(node.up_to_date for node in present)} of {len(present)} nodes are synced{unlisted}"
-    )
+    print(f"\n{sum(map(_is_synced, present))} of {len(present)} nodes are synced{unlisted}")
+
+
+def _is_synced(node: Entry) -> bool:
+    return node.up_to_date and node.state == "live"
 
 
 def _branches(nodes: list[Entry]) -> Iterator[str]:
@@ -151,7 +155,7 @@ def _status(node: Entry) -> Text:
         "lost": f"last contact {_duration(node.last_contact_secs)} ago",
         "stopped": f"{_duration(node.last_contact_secs)} ago",
     }
-    words = [Text("synced", "green")] if node.up_to_date and node.state == "live" else []
+    words = [Text("synced", "green")] if _is_synced(node) else []
     for condition in node.conditions:
         word = f"{condition} ({detail})" if (detail := details.get(condition)) else condition
         words.append(Text(printable(word), _COLOURS.get(condition, "dim")))

@@ -210,7 +210,8 @@ async def test_status_names_what_it_waited_for_in_vain(nodes, flag_file):
     assert result.returncode == 1
     assert "origin is stale, relay is stale, edge is lost" in result.stderr
     assert len(json.loads(result.stdout)["nodes"]) == 3
-    assert (await run_relay(*wait, "--ignore", "stale", "--ignore", "lost")).returncode == 0
+    lenient = await run_relay(*wait, "--ignore", "stale", "--ignore", "lost")
+    assert lenient.returncode == 0 and "0 of 3 nodes are synced" in lenient.stdout
 
 
 async def test_status_tells_a_refusal_from_no_answer(teams):

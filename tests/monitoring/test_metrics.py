@@ -144,6 +144,13 @@ async def test_a_bad_otlp_setting_is_reported(nodes, flag_file, monkeypatch, nam
     assert cause in (await node.health())["problems"][0]
 
 
+async def test_a_setting_that_opentelemetry_rejects_does_not_stop_the_node(nodes, flag_file):
+    node = await nodes.spawn(flag_file, environment={"OTEL_METRICS_EXEMPLAR_FILTER": "odd"})
+    assert (await node.get("/metrics")).status_code == 404
+    health = await node.health()
+    assert health["ready"] and "odd" in health["problems"][0]
+
+
 async def test_otlp_is_sent_when_asked_for_and_a_dead_receiver_is_survived(nodes, flag_file):
     received = []
 

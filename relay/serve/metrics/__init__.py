@@ -57,21 +57,26 @@ class Metrics:
                     await trio.to_thread.run_sync(self._telemetry.close, abandon_on_cancel=True)
 
     async def _scrape(self, request: Request) -> Response:
-        if self._disabled:
-            raise GRPCError(Status.NOT_FOUND, "OTEL_SDK_DISABLED has turned the metrics off")
         async with self._turn:
-            telemetry = await self._update()
+            if not (telemetry := await self._update()):
+                cause = "OTEL_SDK_DISABLED is set, or /health/detail names a bad OTEL_ variable"
+                raise GRPCError(Status.NOT_FOUND, f"the metrics are off: {cause}")
             text = await trio.to_thread.run_sync(telemetry.prometheus_text)
         return Response(200, (PROMETHEUS_TEXT, NOT_CACHED), text)
 
-    async def _update(self) -> Telemetry:
+    async def _update(self) -> Telemetry | None:
         state = self._state
-        if self._telemetry is None:
+        while self._telemetry is None:
+            if self._disabled:
+                return None
             try:
                 self._telemetry = await trio.to_thread.run_sync(self._load)
-            except ValueError as error:
-                self._do_without_otlp(str(error))
-                self._telemetry = await trio.to_thread.run_sync(self._load)
+            except Exception as error:  # Of many kinds, for a bad variable. None may stop the node.
+                if self._otlp:
+                    self._do_without_otlp(str(error))
+                else:
+                    self._disabled = True
+                    state.problems.report("metrics", "metrics", str(error), outcome="they are off")
         state.meters.set("connections", self._connections())
         state.meters.set("event_loop_lag", round(max(self._lags), 4))
         values, samples = read(state), state.meters.take_samples()

@@ -19,7 +19,7 @@ class Telemetry:
     """One node's provider. Nothing is global, since several nodes may share a process."""
 
     def __init__(self, node_name: str, *, otlp: bool) -> None:
-        """Raises ValueError if an OTEL_ variable makes no sense."""
+        """Raises if an OTEL_ variable makes no sense."""
         self._values: Values = {}
         self._histograms: dict[str, Histogram] = {}
         self._registry = CollectorRegistry()
