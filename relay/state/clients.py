@@ -1,7 +1,9 @@
 """Clients, their keys, and what each may see."""
 
 import hashlib
+import math
 import secrets
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -39,6 +41,31 @@ class Client(msgspec.Struct, frozen=True):
         if self.unreachable_since is not None and self.unreachable_since <= since:
             return self
         return msgspec.structs.replace(self, unreachable_since=since)
+
+
+def newest_clients(
+    held: Sequence[Client], told: Sequence[Client], parent: str
+) -> tuple[Client, ...]:
+    """Each defining node's clients, from whichever list heard from that node last.
+
+    A parent that was cut off before a revocation must not bring the key back.
+    """
+    ours, theirs = _last_heard(held), _last_heard(told)
+    otherwise = min(ours.values(), default=-math.inf)  # For a node whose last client has gone.
+    stale = {node for node, heard in theirs.items() if heard < ours.get(node, otherwise)}
+    if not stale <= ours.keys():  # It last heard from another replica of a node that we know.
+        stale |= ours.keys() - theirs.keys() - {parent}
+    return (
+        *(client for client in held if client.defined_by in stale),
+        *(client for client in told if client.defined_by not in stale),
+    )
+
+
+def _last_heard(clients: Sequence[Client]) -> dict[str, float]:
+    return {
+        client.defined_by: math.inf if (since := client.unreachable_since) is None else since
+        for client in clients
+    }
 
 
 class Scope(NamedTuple):

@@ -6,6 +6,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from relay.config.load import load_settings
+from relay.node import new_state
 from relay.state.clients import hash_key
 from tests.support.forwarder import Forwarder
 from tests.support.grpc_clients import Grpcio, Grpclib, refused
@@ -51,6 +53,14 @@ async def test_reads_are_open_only_where_nothing_says_otherwise(
     assert await status(node) == expected
     for path in "/healthz", "/readyz", "/health/detail", "/metrics":
         assert (await node.get(path)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("listen", "closed"), [("::1", False), ("localhost", False), ("0.0.0.0", True), ("::", True)]
+)
+async def test_only_loopback_is_open_by_default(listen, closed):
+    settings = load_settings(command_line={"listen": listen, "sources": [{"uri": "flags.json"}]})
+    assert new_state(settings, "id").access.reads_need_a_key == closed
 
 
 async def test_a_secret_closes_a_node_and_no_reload_opens_one(nodes, team_file):
