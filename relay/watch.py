@@ -18,11 +18,13 @@ from relay.state.problems import Problems
 
 log = logging.getLogger(__name__)
 
-POLL_SECS = 0.05  # A stat costs microseconds, and an edit should show at once.
+POLL_SECS = 0.1  # An edit should show at once, but waking up is most of what an idle node costs.
+SLOW_POLL_SECS = 0.25  # For settings, certificates and secrets, of which a node may have many.
+STILL_SECS = 0.05  # Over a tick of the file system's clock, so a later write gets a new stamp.
 RETRY_SECS = (
     0.25  # For a file that is there but cannot be read, which may pass with no change to it.
 )
-MAX_RESTLESS_POLLS = 20  # A file that never stops changing is still read, about once a second.
+MAX_RESTLESS_LOOKS = 20  # A file that never stops changing is still read, about once a second.
 SETTLE_SECS = 0.1  # For a key to follow its certificate.
 MAX_BYTES = 64 << 20
 
@@ -44,15 +46,18 @@ def read_file(path: Path, max_bytes: int = MAX_BYTES) -> bytes | OSError:
     return OSError(errno.EFBIG, f"larger than the limit of {max_bytes} bytes", str(path))
 
 
-def watch_file(path: Path, max_bytes: int = MAX_BYTES) -> AsyncIterator[bytes | OSError]:
+def watch_file(
+    path: Path, max_bytes: int = MAX_BYTES, *, urgent: bool = True
+) -> AsyncIterator[bytes | OSError]:
     """Yield what `read_file` gives: at once, and then each time that it differs."""
-    return _Watcher(path, max_bytes)
+    return _Watcher(path, max_bytes, POLL_SECS if urgent else SLOW_POLL_SECS)
 
 
 class _Watcher(AsyncIterator[bytes | OSError]):
-    def __init__(self, path: Path, max_bytes: int) -> None:
+    def __init__(self, path: Path, max_bytes: int, poll_secs: float) -> None:
         self._path = path
         self._max_bytes = max_bytes
+        self._poll_secs = poll_secs
         self._stamp: _Stamp | None = None
         """Of the version that needs no further look."""
         self._seen: bytes | str | None = None
@@ -73,14 +78,11 @@ class _Watcher(AsyncIterator[bytes | OSError]):
                 await trio.sleep(RETRY_SECS)
 
     async def _next_version(self) -> _Stamp | None:
-        """Wait for a change and then for stillness. None if there is none to be had.
-
-        The stillness outlasts a tick of the file system's clock, so a later write has a new stamp.
-        """
+        """Wait for a change and then for stillness. None if there is none to be had."""
         while (stamp := self._stat()) == self._stamp:  # noqa: ASYNC110
-            await trio.sleep(POLL_SECS)
-        for _ in range(MAX_RESTLESS_POLLS):
-            await trio.sleep(POLL_SECS)
+            await trio.sleep(self._poll_secs)
+        for _ in range(MAX_RESTLESS_LOOKS):
+            await trio.sleep(STILL_SECS)
             if stamp == (stamp := self._stat()):
                 return stamp
         return None
@@ -115,7 +117,7 @@ class Reloading[T]:
 
         async def follow(path: Path) -> None:
             first = True
-            async for _ in watch_file(path):
+            async for _ in watch_file(path, urgent=False):
                 await trio.sleep(SETTLE_SECS)
                 if self.reload(problems, on_load) and not first:
                     log.info("%s reloaded", self._subject)

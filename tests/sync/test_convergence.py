@@ -103,9 +103,8 @@ def expected(files, selector):
 @pytest.mark.parametrize("seed", range(12))
 async def test_every_subscriber_converges(nodes, nursery, crowd, tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(
-        watch, "POLL_SECS", 0.012
-    )  # Still longer than a tick of the kernel's clock.
+    monkeypatch.setattr(watch, "POLL_SECS", 0.01)
+    monkeypatch.setattr(watch, "STILL_SECS", 0.012)  # Still over a tick of the kernel's clock.
     monkeypatch.setattr(chain, "PART_BYTES", rng.choice([300, chain.PART_BYTES]))
     monkeypatch.setattr(view, "MIN_LOG", rng.choice([2, view.MIN_LOG]))
 

@@ -51,7 +51,7 @@ async def test_a_file_that_is_being_written_is_read_only_when_it_is_whole(
     with path.open("wb", buffering=0) as file:
         for _ in range(10):
             file.write(b"line\n")
-            mock_clock.jump(watch.POLL_SECS * 1.01)
+            mock_clock.jump(watch.STILL_SECS * 1.01)
             await trio.testing.wait_all_tasks_blocked(0.01)
     mock_clock.rate = 1
     await eventually(lambda: seen)
