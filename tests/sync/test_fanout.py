@@ -1,22 +1,30 @@
 """No subscriber can slow another, or make the node's memory grow without limit."""
 
+import math
 import re
 import resource
 import ssl
-from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import h2.events
 import pytest
 import trio
 import trustme
 
+from relay.config.load import load_settings
 from relay.flags import document
+from relay.node import new_state
 from relay.serve import sync
+from relay.serve.fanout import Fanout
+from relay.serve.streams import Stream
+from relay.serve.visitor import Visitor
+from relay.state.access import Need
+from relay.state.clients import Credential
 from tests.support.backend import delta, upsert
 from tests.support.grpc_clients import Grpcio
 from tests.support.metrics import scrape, until_metrics
-from tests.support.nodes import defaults, eventually, flag, write_flags
+from tests.support.nodes import defaults, flag, write_flags
 
 MB = 1_000_000
 
@@ -64,27 +72,27 @@ async def test_stalled_subscribers_are_dropped_and_hold_up_nobody(nodes, backend
         assert ended.code != "OK" and "behind" in ended.details
 
 
-async def test_a_reader_is_dropped_only_below_the_minimum_rate(nodes, flag_file, crowd):
-    write_flags(flag_file, padded(2))
-    node = await nodes.start(flag_file, stall_secs=1, min_read_bytes_per_sec=100_000)
-
-    async def read(window):
-        """Give back one window every 50 ms."""
-        call = (await crowd.join(node, window=window)).call
-        with suppress(trio.BrokenResourceError):
-            while True:
-                await trio.sleep(0.05)
-                call.h2.increment_flow_control_window(window, 1)
-                await call.flush()
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(read, 1_000)
-        nursery.start_soon(read, 30_000)
-        await eventually(lambda: node.state.subscribers == 2)
-        await trio.sleep(2)
-        await until_metrics(node, {"relay_dropped_subscribers_total": 1})
-        await node.until_health(subscribers=1)
-        nursery.cancel_scope.cancel()
+@pytest.mark.parametrize(
+    ("bytes_per_sec", "dropped_after"), [(0, 30), (30 << 10, 30), (33 << 10, None)]
+)
+async def test_a_reader_has_30_seconds_to_average_32_kib_a_second(
+    nursery, autojump_clock, bytes_per_sec, dropped_after
+):
+    settings = load_settings(command_line={"sources": [{"uri": "grpc://127.0.0.1:1"}]})
+    state = new_state(settings, "id")  # Nothing follows the source.
+    fanout = Fanout(state, settings.stall_secs, settings.min_read_bytes_per_sec)
+    nursery.start_soon(fanout.run)
+    outlet, visitor = Mock(unsent=0), Visitor(state, Credential(None, ()), Need.READ)
+    outlet.send_nowait.side_effect = lambda *_: setattr(outlet, "unsent", 10 * MB)
+    stream = Stream(visitor, outlet, math.inf)
+    with fanout.subscribed(stream, sync.Snapshots(state, visitor.view())):
+        while stream.ending is None and trio.current_time() < 200:
+            await trio.sleep(0.25)
+            outlet.unsent -= bytes_per_sec // 4
+    if dropped_after:
+        assert dropped_after <= trio.current_time() <= dropped_after + 2 and outlet.abandon.called
+    else:
+        assert stream.ending is None
 
 
 async def test_a_snapshot_is_encoded_once_for_all_who_ask(nodes, flag_file, crowd, monkeypatch):
