@@ -89,7 +89,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="relay-bench-", dir="/var/tmp") as scratch:
         run = Run(Servers(Path(scratch), arguments.profile), arguments.quick, arguments.minutes)
         for name in dict.fromkeys(names):
+            row_started = time.monotonic()
             tables[name], measured = measure(run, name)
+            print(f"{name} took {time.monotonic() - row_started:.0f} s", file=sys.stderr)
             if not measured:
                 failed.append(name)
             if not arguments.json:

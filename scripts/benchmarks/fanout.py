@@ -106,18 +106,29 @@ def of_send_loop(run: Run, *, deltas: bool) -> Timing:
 
 
 @cache
-def of_flagd(run: Run, *, tls: bool = False) -> tuple[Timing, Timing]:
+def of_flagd(run: Run) -> tuple[Timing, Timing]:
     """Its subscribers' joining, and a change. They take so long that each is timed once a run."""
-    if run.quick:
-        raise Missing("flagd's fan-out is too slow for a quick run")
-    flags = Flags(FLAGS)
-    with (
-        Backend(flags) as backend,
-        run.servers.flagd(backend, tls=tls) as server,
-        Crowd[Client](server) as crowd,
-    ):
-        fanout = Fanout(flags, crowd, backend.prepare)
-        return subscribe(run, fanout, deltas=False, tls=tls), fanout.once()
+    with _flagd(run, Backend(Flags(FLAGS)), tls=False) as fanout:
+        return subscribe(run, fanout, deltas=False), fanout.once()
+
+
+@cache
+def of_flagd_over_tls(run: Run) -> Timing:
+    """A change. Joining takes as long and no row needs it, so that is done with ten flags."""
+    backend = Backend(Flags(10))
+    with _flagd(run, backend, tls=True) as fanout:
+        subscribe(run, fanout, deltas=False, tls=True)
+        fanout.flags = backend.flags = Flags(FLAGS)
+        return fanout.once()
+
+
+@contextlib.contextmanager
+def _flagd(run: Run, backend: Backend, *, tls: bool) -> Iterator[Fanout]:
+    with backend:
+        if run.quick:
+            raise Missing("flagd's fan-out is too slow for a quick run")
+        with run.servers.flagd(backend, tls=tls) as server, Crowd[Client](server) as crowd:
+            yield Fanout(backend.flags, crowd, backend.prepare)
 
 
 def _of_baseline(run: Run, module: str, deltas: bool, manner: Manner, tls: bool) -> Timing:

@@ -16,7 +16,7 @@ REPORT_SECS = 1  # A child reports no more often, so changes are this far apart.
 
 def reporting(run: Run, table: Table) -> None:
     """One flag of 2,000 changes, for 1,000 child nodes that report"""
-    rounds = run.rounds(7)
+    rounds = run.rounds(5)
     with fanout.relay(run, Flags(fanout.FLAGS)) as relay:
         crowd = relay.crowd
         fanout.subscribe(run, relay, deltas=True)

@@ -30,7 +30,7 @@ def _over_tls(run: Run, table: Table, *, deltas: bool, rounds: int, grpcio_targe
     table.at_most("Memory of a subscriber afterwards", memory, 80, " kB")
     faster(table, "grpcio", ours, fanout.of_grpcio(run, deltas=deltas, tls=True), grpcio_target)
     with if_installed(table):
-        faster(table, "flagd", ours, fanout.of_flagd(run, tls=True)[1], 10)
+        faster(table, "flagd", ours, fanout.of_flagd_over_tls(run), 10)
 
 
 def websocket(run: Run, table: Table) -> None:

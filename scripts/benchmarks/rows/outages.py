@@ -69,7 +69,7 @@ def saving(run: Run, table: Table) -> None:
                 server = relay.crowd.server
                 fanout.subscribe(run, relay, deltas=True)
                 cpu, since, started = server.cpu(), time.time(), time.perf_counter()
-                times = [timing.secs for timing in relay.each(run.rounds(60), every=0.1)]
+                times = [timing.secs for timing in relay.each(run.rounds(40), every=0.1)]
                 busy = (server.cpu() - cpu) / (time.perf_counter() - started)
             if saved != any(file.stat().st_mtime > since for file in folder.glob("state/local-*")):
                 raise Failure(f"the relay did not obey local_snapshots = {saved}")

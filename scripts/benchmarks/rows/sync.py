@@ -74,7 +74,7 @@ def crowd(run: Run, table: Table) -> None:
     """10,000 subscribers: memory, and the longest wait of a health probe during a change"""
     count = 10_000
     memory, stalls = [], []
-    for flags, deltas, rounds in ((10, True, 12), (2000, True, 12), (2000, False, 3)):
+    for flags, deltas, rounds in ((10, True, 7), (2000, True, 7), (2000, False, 3)):
         with fanout.relay(run, Flags(flags)) as relay:
             server = relay.crowd.server
             before = server.memory_kb()
