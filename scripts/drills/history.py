@@ -56,6 +56,10 @@ class Versions:
         write_flags(self.path, flags)
         self._published.append((trio.current_time(), _hash(values)))
 
+    def hold_back(self) -> None:
+        """Count the last two versions as published only now. They may not have been read yet."""
+        self._published[-2:] = [(trio.current_time(), each) for _, each in self._published[-2:]]
+
     def identify(self, values: Values) -> int:
         """Raises Violation unless they are one whole version, switches apart."""
         rest = {key: value for key, value in values.items() if key not in self._switches}

@@ -98,7 +98,9 @@ class Storm:
         """A frozen origin is a frozen backend, which publishes nothing."""
         while True:
             await trio.sleep(EDIT_SECS)
-            if not self.tree.nodes["origin"].frozen:
+            if self.tree.nodes["origin"].frozen:
+                self._versions.hold_back()
+            else:
                 self._versions.publish()
 
     async def _flip(self, switch: Switch) -> None:
