@@ -11,7 +11,7 @@ from grpclib import GRPCError, Status
 from relay.flags.selector import BadSelector
 from relay.net.grpc_server import Call
 from relay.net.http import Request, Upgrade
-from relay.serve.fanout import Fanout, Message, Subscriber, Topic
+from relay.serve.fanout import Fanout, Message, Topic
 from relay.serve.routes import GrpcRoute, HttpRoute, Route
 from relay.serve.streams import Streams
 from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers
@@ -156,24 +156,28 @@ class ChildService:
             ) as subscriber,
             state.fleet.joined(hello.node_id, hello.name, grant, subscriber.is_newest) as child,
         ):
+            heartbeats = 0
             while (data := await peer.receive()) is not None:
-                self._hear(parse(v1.FromChild, data), child, subscriber)
+                message = parse(v1.FromChild, data)
+                heartbeats += message.heartbeat
+                receipt = self._hear(message, child)
+                if message.heartbeat or receipt:
+                    answer = v1.FromParent(usage_receipt=receipt, heartbeats=heartbeats)
+                    subscriber.say(bytes(answer))
             await trio.sleep_forever()  # It has no more to say, but may still be listening.
 
-    def _hear(self, message: v1.FromChild, child: Child, subscriber: Subscriber) -> None:
+    def _hear(self, message: v1.FromChild, child: Child) -> bytes:
+        """Returns the receipt for its usage, if it had any."""
         child.spoke()
-        answer = b"" if message.heartbeat else None
         try:
             if message.report:
                 child.heard(message.applied_revision, message.report)
             if message.usage:
                 grant = child.grant
-                receipt = self._state.usage.receive(message.usage, grant.client_id, grant.scope)
-                answer = bytes(v1.FromParent(usage_receipt=receipt))
+                return self._state.usage.receive(message.usage, grant.client_id, grant.scope)
         except (ValueError, RecursionError) as error:
             raise BadMessage(f"a child's report or usage is unreadable: {error}") from None
-        if answer is not None:
-            subscriber.say(answer)
+        return b""
 
 
 def refuse_a_foreign_origin(request: Request) -> None:

@@ -26,7 +26,6 @@ from relay.state.node import NodeState
 from relay.state.signal import Signal
 from relay.state.source import Source
 from relay.upstream.link import Link
-from relay.upstream.vigil import Vigil
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,8 @@ class Intake:
         self._grace_ends = 0.0
         self._links: list[Link] = []
         """The best first."""
-        self._vigils: dict[Link, Vigil] = {}
+        self._probe_due: dict[Link, float] = {}
+        """For each stream, when the first heartbeat that it has not answered is due."""
         self._authority: Link | None = None
         """The link that the clients come from."""
         self._kept: set[FlagId] = set()
@@ -58,7 +58,6 @@ class Intake:
     def open_link(self, rank: int, name: str) -> Iterator[Link]:
         link = Link(rank, name, self._settings.max_document_bytes, self._state.meters)
         self._links = sorted([*self._links, link], key=lambda each: each.rank)
-        self._vigils[link] = Vigil(link, self._settings)
         try:
             yield link
         finally:
@@ -80,16 +79,19 @@ class Intake:
             link.appeared = frozenset()
             self._grace_ends = trio.current_time() + self._grace_secs
 
+    def confirm(self, link: Link, asked_at: float) -> None:
+        """A stream has answered, so all that was sent before it was asked has arrived."""
+        self._probe_due[link] = asked_at + self._settings.heartbeat_secs
+        self.review()
+
     def mistrust(self, link: Link) -> None:
         """The link may have missed changes, so count its age from its last proof of life."""
-        if link is self.feeder and link.freshness and self.source.freshness:
-            self.source.freshness = self.source.freshness.cut_off(link.freshness.proven_at)
+        if link is self.feeder and (theirs := self._freshness_of(link)):
+            self._cut_off(theirs.proven_at)
 
     def review(self) -> None:
         """Bring the source into line with its links."""
         source = self.source
-        for vigil in self._vigils.values():
-            vigil.review(trio.current_time())
         best = next((link for link in self._links if self._may_feed(link)), None)
         if best is not self.feeder:
             self._hand_over(best)
@@ -112,7 +114,7 @@ class Intake:
             now = trio.current_time()
             ends = [self._grace_ends] if self._kept else []
             ends += [self._settles_at(link) for link in self._links if link is not self.feeder]
-            ends += [vigil.overdue_at for vigil in self._vigils.values()]
+            ends += [due + self._settings.answer_secs for due in self._probe_due.values()]
             next_end = min((end for end in ends if end > now), default=math.inf)
             with trio.move_on_at(next_end) as timer:
                 await self.changed.wait()
@@ -146,8 +148,19 @@ class Intake:
     def _settles_at(self, link: Link) -> float:
         return math.inf if link.whole_at is None else link.whole_at + self._settings.answer_secs
 
+    def _freshness_of(self, link: Link) -> Freshness | None:
+        """What the link says, unless the blind spot has run out with no heartbeat answered.
+
+        A slow link, or a process that was frozen, delivers a backlog in which each message says
+        "current". None of it was sent after the answer that is still behind it.
+        """
+        due = self._probe_due.get(link, math.inf)
+        if link.freshness is None or trio.current_time() < due + self._settings.answer_secs:
+            return link.freshness
+        return link.freshness.cut_off(link.freshness.proven_at - max(0, link.heard_at - due))
+
     def _is_older(self, link: Link) -> bool:
-        theirs, ours = link.freshness, self.source.freshness
+        theirs, ours = self._freshness_of(link), self.source.freshness
         return bool(theirs and ours and theirs.is_older_than(ours, trio.current_time()))
 
     def _hand_over(self, link: Link | None) -> None:
@@ -179,17 +192,18 @@ class Intake:
             elif theirs is not ours and theirs != ours:
                 changes[flag_id] = theirs
 
-        source.freshness = self._freshness(link, now)
+        source.freshness = self._freshness_to_serve(link, now)
         source.context = link.context
         source.lineage = msgspec.structs.replace(link.lineage, sources=vouched_for)
         return changes
 
-    def _freshness(self, link: Link, now: float) -> Freshness:
-        assert link.freshness is not None, "a transport gives flags with their freshness"
+    def _freshness_to_serve(self, link: Link, now: float) -> Freshness:
+        theirs = self._freshness_of(link)
+        assert theirs is not None, "a transport gives flags with their freshness"
         if not (link.unreadable or link.refused or self._kept):
-            return link.freshness
-        ours = (self.source.freshness or link.freshness).cut_off(now)
-        theirs = link.freshness.cut_off(now if ours.stale_since is None else ours.stale_since)
+            return theirs
+        ours = (self.source.freshness or theirs).cut_off(now)
+        theirs = theirs.cut_off(now if ours.stale_since is None else ours.stale_since)
         return msgspec.structs.replace(theirs, origin=ours.origin)
 
     def _take_clients(self) -> None:
@@ -240,11 +254,11 @@ class Intake:
     def _close(self, link: Link) -> None:
         now = trio.current_time()
         self._links.remove(link)
-        del self._vigils[link]
         # A link that had gone quiet died long before we saw it close.
         was_quiet = now - link.heard_at > self._settings.heartbeat_secs
-        if was_quiet:
+        if was_quiet or self._freshness_of(link) != link.freshness:
             self.mistrust(link)
+        self._probe_due.pop(link, None)
         if link is self._authority:
             self._cut_off_clients(link.heard_at if was_quiet else now)
         if link is self.feeder:

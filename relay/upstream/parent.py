@@ -46,6 +46,7 @@ class Parent:
         self._spoke = Signal()
         self._usage_backlog = Signal()
         self._age: Freshness | None = None
+        self._heartbeats_sent = self._heartbeats_answered = 0
         self._revision = 0
         self._updated = 0
         """The last revision that brought flags or overrides."""
@@ -90,9 +91,9 @@ class Parent:
             await self._stream.send(bytes(message))
 
     async def _heartbeat(self) -> None:
-        asked_at = self._revision
+        self._heartbeats_sent += 1
         await self._send(v1.FromChild(heartbeat=True, usage=self._session.usage.batch()))
-        await self._spoke.until(lambda: self._revision > asked_at)
+        await self._spoke.until(lambda: self._heartbeats_answered >= self._heartbeats_sent)
 
     async def _flush_usage(self) -> NoReturn:
         """Counts that waited out an outage need not wait for a heartbeat each as well."""
@@ -132,6 +133,7 @@ class Parent:
         if message.revision != self._revision + 1:
             raise Resync("gap", f"revision {message.revision} came after {self._revision}")
         self._revision += 1
+        self._heartbeats_answered = message.heartbeats or self._heartbeats_answered
         if message.lineage is not None:
             lineage = chain.read_lineage(message.lineage)
             session.refuse_a_loop(lineage.path)

@@ -54,6 +54,7 @@ class Edge:
     @contextmanager
     def linked(self, found, **more):
         with self.intake.open_link(0, "up") as link:
+            self.intake.confirm(link, trio.current_time())
             self.hear(link, found, **more)
             yield link
 
@@ -147,8 +148,7 @@ async def test_the_blind_spot_ends_even_while_the_link_is_kept(edge, mock_clock)
         await pass_time(1)
         assert edge.says[3] == HEARTBEAT + 10
         edge.hear(link, flags(a="on"))
-        await pass_time(10)
-        edge.hear(link, flags(a="on"))
+        edge.intake.confirm(link, trio.current_time())
         assert edge.says == ("live", True, "stream", 0)
 
 
@@ -156,7 +156,16 @@ async def test_a_backlog_read_after_a_freeze_is_not_taken_as_current(edge, mock_
     with edge.linked(flags(a="on")) as link:
         mock_clock.jump(3 * HEARTBEAT)
         edge.hear(link, flags(a="off"))  # Sent long ago, by a parent that has since gone.
-    assert (edge.says[3], edge.serves) == (3 * HEARTBEAT, {"a": "off"})
+    assert (edge.says[3], edge.serves) == (2 * HEARTBEAT, {"a": "off"})
+
+
+@pytest.mark.parametrize("age", [None, 100])
+async def test_steady_messages_with_no_answer_among_them_are_a_backlog(edge, mock_clock, age):
+    with edge.linked(flags(a="on")) as link:
+        for _ in range(8):
+            await pass_time(HEARTBEAT / 4)
+            edge.hear(link, flags(a="on"), age=age)
+        assert edge.says[3] == HEARTBEAT + (age or 0)
 
 
 @pytest.mark.parametrize("fault", ["document", "flag"])

@@ -146,7 +146,7 @@ async def test_a_parent_with_no_flags_yet_sends_all_else_and_answers_heartbeats(
         first = await child.next()
         assert first.lineage.path and not first.HasField("flags") and not first.HasField("age")
         child.call.send(pb.FromChild(heartbeat=True))
-        assert await child.next() == pb.FromParent(revision=2)
+        assert await child.next() == pb.FromParent(revision=2, heartbeats=1)
         await backend.until_streams()
         await backend.publish({"f": flag()})
         assert (await child.update())[0].snapshot

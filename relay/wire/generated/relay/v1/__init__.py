@@ -122,7 +122,7 @@ class FromChild(betterproto2.Message):
 
     heartbeat: "bool" = betterproto2.field(2, betterproto2.TYPE_BOOL)
     """
-    Asks for a message with an Age. Any proxy can answer a ping; only the parent can answer this.
+    Asks for an Age and `heartbeats`. Any proxy can answer a ping; only the parent can answer this.
     """
 
     applied_revision: "int" = betterproto2.field(3, betterproto2.TYPE_UINT64)
@@ -185,6 +185,12 @@ class FromParent(betterproto2.Message):
     usage_receipt: "bytes" = betterproto2.field(8, betterproto2.TYPE_BYTES)
     """
     Says which `usage` the parent has counted.
+    """
+
+    heartbeats: "int" = betterproto2.field(9, betterproto2.TYPE_UINT64)
+    """
+    The answer to a heartbeat: how many this stream has brought. Every change from before that
+    heartbeat is ahead of it, so a child can tell a backlog on a slow link from a live stream.
     """
 
 
