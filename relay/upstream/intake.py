@@ -21,6 +21,7 @@ import trio
 from relay.config.settings import Settings
 from relay.flags.flag import Changes, Flag, FlagId, digest
 from relay.flags.names import source_hash
+from relay.state.clients import Client, newest_clients
 from relay.state.freshness import Freshness
 from relay.state.node import NodeState
 from relay.state.signal import Signal
@@ -47,9 +48,11 @@ class Intake:
         self._links: list[Link] = []
         """The best first."""
         self._probe_due: dict[Link, float] = {}
-        """For each stream, when the first heartbeat that it has not answered is due."""
+        """For each link, when the first heartbeat that it has not answered is due."""
         self._authority: Link | None = None
         """The link that the clients come from."""
+        self._clients_before: tuple[Client, ...] = ()
+        """Those that we held when it took over."""
         self._kept: set[FlagId] = set()
         """Flags that we serve although the feeder has no good version of them."""
         state.on_settling.append(self.review)  # An empty set is believed from then on.
@@ -58,6 +61,7 @@ class Intake:
     def open_link(self, rank: int, name: str) -> Iterator[Link]:
         link = Link(rank, name, self._settings.max_document_bytes, self._state.meters)
         self._links = sorted([*self._links, link], key=lambda each: each.rank)
+        self._probe_due[link] = trio.current_time() + self._settings.heartbeat_secs
         try:
             yield link
         finally:
@@ -154,7 +158,7 @@ class Intake:
         A slow link, or a process that was frozen, delivers a backlog in which each message says
         "current". None of it was sent after the answer that is still behind it.
         """
-        due = self._probe_due.get(link, math.inf)
+        due = math.inf if link.polled or self.source.is_file else self._probe_due[link]
         if link.freshness is None or trio.current_time() < due + self._settings.answer_secs:
             return link.freshness
         return link.freshness.cut_off(link.freshness.proven_at - max(0, link.heard_at - due))
@@ -214,11 +218,11 @@ class Intake:
         link = next(candidates, None)
         if link is not self._authority:
             self._cut_off_clients(trio.current_time())
-            self._authority = link
+            self._authority, self._clients_before = link, source.clients
         if link is None or link.clients is None:
             return
         if link is self.feeder:
-            source.clients = link.clients
+            source.clients = newest_clients(self._clients_before, link.clients, link.parent)
         else:
             # What it inherited may be as old as its flags, but it knows its own clients best.
             others = (client for client in source.clients if client.defined_by != link.parent)
@@ -258,7 +262,7 @@ class Intake:
         was_quiet = now - link.heard_at > self._settings.heartbeat_secs
         if was_quiet or self._freshness_of(link) != link.freshness:
             self.mistrust(link)
-        self._probe_due.pop(link, None)
+        del self._probe_due[link]
         if link is self._authority:
             self._cut_off_clients(link.heard_at if was_quiet else now)
         if link is self.feeder:

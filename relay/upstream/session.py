@@ -171,15 +171,14 @@ class Session:
         self, probe: Callable[[], Awaitable[None]], received: Callable[[], int]
     ) -> NoReturn:
         """Probe the upstream at each heartbeat, and raise LinkError once it has gone silent."""
-        asked_at = trio.current_time()
         while True:
-            self.intake.confirm(self.link, asked_at)
             await trio.sleep(self.settings.heartbeat_secs)
             asked_at = trio.current_time()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._fail_in_silence, received)
                 await probe()
                 nursery.cancel_scope.cancel()
+            self.intake.confirm(self.link, asked_at)
 
     async def _fail_in_silence(self, received: Callable[[], int]) -> NoReturn:
         """While bytes keep coming, the answer may just be behind a large message."""

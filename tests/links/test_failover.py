@@ -113,6 +113,39 @@ async def test_a_revocation_arrives_through_a_fallback(nodes, nursery, flag_file
     await until_status(node, 401, key_of("app"))
 
 
+@pytest.mark.parametrize("restart", [False, True], ids=["running", "restarted"])
+async def test_a_fallback_that_missed_a_revocation_does_not_undo_it(
+    nodes, nursery, flag_file, mock_clock, restart
+):
+    mock_clock.rate = 1
+    edge = client("edge", "edge")
+    origin = await nodes.start(flag_file, clients=[edge, client("old")])
+    first, behind = [await Forwarder(origin.port).start(nursery) for _ in range(2)]
+    laggard = await (await nodes.start(source("grpc", behind, "edge"))).until_ready()
+    node = await nodes.start(with_fallbacks("grpc", first, ("grpc", laggard), as_client="edge"))
+    await until_status(node, 200, key_of("old"))
+    behind.cut()
+    await laggard.until_health(state="stream_lost")
+    mock_clock.jump(5)
+    origin.reconfigure(clients=[edge, client("new")])
+    await until_status(node, 401, key_of("old"))
+
+    if restart:
+        await node.stop()
+    first.cut()
+    if restart:
+        await node.start()
+    await eventually(lambda: str(laggard.port) in (node.state.store.sources[0].connected_to or ""))
+    await eventually(lambda: any(child.synced for child in laggard.state.fleet.children))
+    assert (await node.get("/v1/flags", key=key_of("old"))).status_code == 401
+    assert (await node.get("/v1/flags", key=key_of("new"))).status_code == 200
+
+    origin.reconfigure(clients=[edge, client("newest")])
+    behind.heal()
+    await until_status(node, 200, key_of("newest"))
+    await until_status(node, 401, key_of("new"))
+
+
 async def pair(nodes, wires, schemes, **settings):
     ports = free_port(), free_port()
     return [
@@ -121,22 +154,22 @@ async def pair(nodes, wires, schemes, **settings):
     ]
 
 
-@pytest.mark.parametrize("at_once", [True, False], ids=["at once", "one by one"])
+@pytest.mark.parametrize("how", ["at once", "one by one", "in silence"])
 @pytest.mark.parametrize(
     "schemes", list(itertools.combinations_with_replacement(PLAIN, 2)), ids="-".join
 )
-async def test_two_relays_that_name_each_other_both_age(
-    nodes, nursery, flag_file, schemes, at_once
-):
+async def test_two_relays_that_name_each_other_both_age(nodes, nursery, flag_file, schemes, how):
     origin = await nodes.start(flag_file)
     wires = [await Forwarder(origin.port).start(nursery) for _ in range(2)]
     relays = await pair(nodes, wires, schemes, heartbeat_secs=SETTLE_SECS)
     for relay, wire in zip(relays, wires, strict=True):
         await until_fed_by(relay, wire)
-    wires[0].cut()
-    if not at_once:
-        await until_fed_by(relays[0], relays[1])
-    wires[1].cut()
+    for relay, wire in zip(relays, wires, strict=True):
+        wire.freeze() if how == "in silence" else wire.cut()
+        if how == "one by one" and relay is relays[0]:
+            await until_fed_by(relay, relays[1])
+    for relay, wire in zip(relays, wires, strict=True):
+        await until_error(relay, f":{wire.port}: ")
     for relay in relays:
         await relay.until_health(state="stream_lost")
 

@@ -54,7 +54,6 @@ class Edge:
     @contextmanager
     def linked(self, found, **more):
         with self.intake.open_link(0, "up") as link:
-            self.intake.confirm(link, trio.current_time())
             self.hear(link, found, **more)
             yield link
 
@@ -166,6 +165,13 @@ async def test_steady_messages_with_no_answer_among_them_are_a_backlog(edge, moc
             await pass_time(HEARTBEAT / 4)
             edge.hear(link, flags(a="on"), age=age)
         assert edge.says[3] == HEARTBEAT + (age or 0)
+
+
+async def test_a_first_snapshot_that_trickles_in_is_not_current(edge, mock_clock):
+    with edge.intake.open_link(0, "up") as link:
+        await pass_time(1.05 * HEARTBEAT)
+        edge.hear(link, flags(a="on"))
+        assert edge.says == ("stream_lost", True, "stream", 0.05 * HEARTBEAT)
 
 
 @pytest.mark.parametrize("fault", ["document", "flag"])
