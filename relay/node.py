@@ -1,19 +1,18 @@
-"""A node, put together. Read down for start-up, and up for shutdown.
+"""A node, put together. `open_node` reads down as start-up, and on down as shutdown.
 
-    upstream ─┐                  ┌─ gate ── port ── providers, flagd, child nodes
-              ├──▶  state  ──▶ serve
-    storage ──┘                  └─ fan-out
+    files, upstreams, snapshots ── sources ──┐
+                                             ├─▶ state ─▶ server ─▶ providers, flagd, children
+    flag.db, operators, peers ─ kill switch ─┘
 
-Flags flow one way. The three sides know nothing of each other, and meet only in `state`.
+Flags flow one way. The parts meet in `state`, which does no I/O, and every task of theirs runs in
+the one nursery below.
 """
 
 import logging
 import secrets
-import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NoReturn
 
 import msgspec
@@ -23,43 +22,53 @@ from relay.config.address import FileAddress
 from relay.config.errors import BadSetting
 from relay.config.settings import Settings
 from relay.kill_switch import KillSwitch
-from relay.net.port import Port, open_listeners
-from relay.net.tls import certificate_expiry, server_context
-from relay.serve.children import ChildService
-from relay.serve.evaluation import evaluation_routes
-from relay.serve.fanout import Fanout
-from relay.serve.flags import FlagsEndpoint
-from relay.serve.fleet import FleetEndpoints
 from relay.serve.gate import Gate
-from relay.serve.health import Health
-from relay.serve.metrics import Metrics
-from relay.serve.streams import Streams
-from relay.serve.sync import SyncService
+from relay.server import Server
 from relay.sources import Sources
-from relay.state.access import WAY_IN, Access
+from relay.state.access import Access
 from relay.state.node import NodeState
 from relay.state.source import Source
 from relay.state.store import Store
 from relay.storage.folder import default_state_dir, locked
-from relay.watch import Reloading
 
 log = logging.getLogger(__name__)
 
 RELOADED = ("clients", "teams", "allow_anonymous", "client_stale_if_error_secs")
 TICK_SECS = 0.5
-LAST_WORDS_SECS = 0.05  # For the last statuses to reach the kernel.
+
+
+@asynccontextmanager
+async def open_node(settings: Settings) -> AsyncIterator[Node]:
+    """Run a node for the length of the block. One that cannot start raises BadSetting."""
+    state = new_state(settings, secrets.token_hex(8))
+    state_dir = settings.state_dir or default_state_dir(settings.sync_port)
+    with locked(state_dir, state.problems):
+        sources = Sources(state, settings, state_dir)
+        kill_switch = KillSwitch(state, settings, state_dir)
+        server = Server(state, settings, kill_switch.routes)
+        async with _open_nursery() as nursery:
+            # Whatever is on disk, overrides too, is in force before the port opens.
+            async with kill_switch.starting(nursery):
+                await sources.start(nursery)
+            await server.start(nursery)
+            nursery.start_soon(sources.settle)
+            nursery.start_soon(_tick, state)
+
+            yield Node(settings, state, sources, server)
+
+            await sources.save()
 
 
 @dataclass
 class Node:
     settings: Settings
     state: NodeState
-    state_dir: Path
-    port: int
-    gate: Gate
-    streams: Streams
-    server: Port
     sources: Sources
+    server: Server
+
+    @property
+    def gate(self) -> Gate:
+        return self.server.gate
 
     def reconfigure(self, settings: Settings) -> None:
         """Take new clients, teams and secrets. Other settings wait for a restart."""
@@ -71,41 +80,8 @@ class Node:
             log.warning("only secrets, %s change without a restart", ", ".join(RELOADED))
 
     async def drain(self, secs: float) -> None:
-        """Fail readiness first, keep answering, and end the streams a few at a time."""
-        log.info("shutting down: ending %d streams over %g s", self.state.subscribers, secs)
-        self.state.draining = True
-        self.state.store.announce()
-        self.server.drain()
-        await self.streams.drain(secs)
-        await trio.sleep(LAST_WORDS_SECS)
-
-
-@asynccontextmanager
-async def open_node(settings: Settings) -> AsyncIterator[Node]:
-    """Run a node for the length of the block. One that cannot start raises BadSetting."""
-    state = new_state(settings, secrets.token_hex(8))
-    state_dir = settings.state_dir or default_state_dir(settings.sync_port)
-    sources = Sources(state, settings, state_dir)
-    failure = None
-    with locked(state_dir, state.problems):
-        async with trio.open_nursery() as nursery:
-            try:
-                kill_switch = KillSwitch(state, settings, state_dir)
-                async with kill_switch.starting(nursery):
-                    await sources.start(nursery)
-                node = await _start_serving(
-                    nursery, state, settings, state_dir, sources, kill_switch
-                )
-            except BadSetting as error:
-                failure = error
-            else:
-                nursery.start_soon(sources.settle)
-                nursery.start_soon(_tick, state)
-                yield node
-                await sources.save()
-            nursery.cancel_scope.cancel()
-    if failure:
-        raise failure  # Outside the nursery, so that it is not wrapped in a group.
+        """Do this before leaving `open_node`, for a shutdown that subscribers barely notice."""
+        await self.server.drain(secs)
 
 
 def new_state(settings: Settings, node_id: str) -> NodeState:
@@ -131,77 +107,18 @@ def new_state(settings: Settings, node_id: str) -> NodeState:
     )
 
 
-async def _start_serving(
-    nursery: trio.Nursery,
-    state: NodeState,
-    settings: Settings,
-    state_dir: Path,
-    sources: Sources,
-    kill_switch: KillSwitch,
-) -> Node:
-    streams = Streams(state, settings.max_stream_secs)
-    fanout = Fanout(state, settings.stall_secs, settings.min_read_bytes_per_sec)
-    metrics = Metrics(state, lambda: server.connections)
-    routes = [
-        *Health(state).routes(),
-        *metrics.routes(),
-        *FleetEndpoints(state, streams, private=settings.policy().private).routes(),
-        *SyncService(state, streams, fanout).routes(),
-        *evaluation_routes(state, streams, fanout, settings.cors_origins),
-        *ChildService(state, streams, fanout).routes(),
-        *kill_switch.routes(fanout),
-        *(FlagsEndpoint(state).routes() if settings.sync_http_enabled else []),
-    ]
-    gate = Gate(state, routes)
-    nursery.start_soon(fanout.run)
-
-    server = Port(
-        http=gate.http,
-        grpc=gate.grpc,
-        tls=_start_tls(nursery, state, settings),
-        idle_secs=settings.idle_secs,
-        max_connections=settings.max_connections,
-        stall_secs=settings.stall_secs,
-        on_problem=lambda message: state.problems.mention("port", "connection", message),
-    )
+@asynccontextmanager
+async def _open_nursery() -> AsyncIterator[trio.Nursery]:
+    """Its tasks end with the block, and a BadSetting leaves it bare and not in a group."""
     try:
-        listeners = await open_listeners(settings.listen, settings.sync_port)
-    except OSError as error:
-        raise BadSetting(str(error)) from None
-    port = listeners[0].socket.getsockname()[1]
-    await nursery.start(server.serve, listeners)
-    nursery.start_soon(metrics.run)
-
-    log.info(
-        "%s is listening on %s port %d%s",
-        state.name,
-        settings.listen,
-        port,
-        " with TLS" * bool(settings.tls),
-    )
-    if state.access.reads_need_a_key:
-        log.info("reads need a key: %s", WAY_IN)
-    return Node(settings, state, state_dir, port, gate, streams, server, sources)
-
-
-def _start_tls(
-    nursery: trio.Nursery, state: NodeState, settings: Settings
-) -> Callable[[], ssl.SSLContext] | None:
-    if (tls := settings.tls) is None:
-        return None
-    files = tls.cert_file, tls.key_file, tls.client_ca_file
-
-    def load() -> ssl.SSLContext:
-        loaded = server_context(*files)
-        state.meters.set("certificate_expiry_timestamp", certificate_expiry(tls.cert_file))
-        return loaded
-
-    try:
-        context = Reloading("TLS certificate", files, load)
-    except ValueError as error:
-        raise BadSetting(str(error)) from None
-    nursery.start_soon(context.run, state.problems)
-    return lambda: context.value
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            nursery.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        match group.exceptions:
+            case [BadSetting() as error]:
+                raise error from None
+        raise
 
 
 async def _tick(state: NodeState) -> NoReturn:
