@@ -1,0 +1,66 @@
+"""A document that is cheap to write again after a small change.
+
+Its flags lie in key order on pages, and only a page that has changed is encoded again.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import batched
+from operator import attrgetter
+
+from relay.flags.document import write_document
+from relay.flags.flag import Changes, Flag
+
+PAGE_FLAGS = 128  # A tenth of a millisecond to encode.
+
+_OPEN, _CLOSE = b'{"flags":{', b"}}"
+
+
+class _Page:
+    def __init__(self, first_key: str, flags: Iterable[Flag]) -> None:
+        self.first_key = first_key
+        self.flags = {flag.key: flag for flag in flags}
+        self.members: bytes | memoryview | None = None
+
+
+class PagedDocument:
+    """It gives the same bytes as `write_document`. Each key may be in one flag set only."""
+
+    def __init__(self, flags: Iterable[Flag]) -> None:
+        self._pages = _paginate("", flags)
+
+    def update(self, changes: Changes) -> None:
+        for (_, key), flag in changes.items():
+            place = bisect_right(self._pages, key, key=attrgetter("first_key")) - 1
+            page = self._pages[place]
+            page.members = None
+            if flag is None:
+                del page.flags[key]
+                if place and not page.flags:
+                    del self._pages[place]
+            else:
+                page.flags[key] = flag
+                if len(page.flags) > 2 * PAGE_FLAGS:
+                    self._pages[place : place + 1] = _paginate(page.first_key, page.flags.values())
+
+    def write(self) -> bytes:
+        pages = [page for page in self._pages if page.flags]
+        pieces: list[bytes | memoryview] = [_OPEN]
+        for page in pages:
+            members = page.members or write_document(page.flags.values())[len(_OPEN) : -len(_CLOSE)]
+            pieces += members, b","
+        document = b"".join([*(pieces[:-1] if pages else pieces), _CLOSE])
+
+        # The pages now refer to the document, so that its bytes are held only once.
+        whole, at = memoryview(document), len(_OPEN)
+        for page, members in zip(pages, pieces[1::2], strict=True):
+            page.members = whole[at : at + len(members)]
+            at += len(members) + 1
+        return document
+
+
+def _paginate(first_key: str, flags: Iterable[Flag]) -> list[_Page]:
+    first, *rest = [*batched(sorted(flags, key=attrgetter("key")), PAGE_FLAGS, strict=False)] or [
+        ()
+    ]
+    return [_Page(first_key, first), *(_Page(batch[0].key, batch) for batch in rest)]
