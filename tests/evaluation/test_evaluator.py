@@ -5,7 +5,7 @@ import time
 import pytest
 
 from relay.flags.evaluation import Scope, compile_flag, targeting_problem
-from relay.flags.evaluation.scope import MAX_REQUEST_STEPS
+from relay.flags.evaluation.scope import SHARED_STEPS
 from relay.flags.flag import Flag
 from tests.evaluation.random_rules import flag
 
@@ -92,6 +92,7 @@ DOUBLED = {"cat": [{"var": "accumulator"}, {"var": "accumulator"}]}
         ({"in": ["x", ITEMS]}, {"items": [0] * 400_000}),
         ({"map": [ITEMS, {"map": [{"var": ""}, 1]}]}, {"items": [[0] * 400_000]}),
         ({"filter": [ITEMS, {"in": ["x", {"var": "s"}]}]}, {"items": [0] * 999, "s": "y" * 10**5}),
+        ({"in": [5, {"merge": ITEMS}]}, {"items": [["1"] * 200_000]}),
         ({"var": {"var": "path"}}, {"path": "." * 500_000}),
         ({"fractional": [{"var": "user"}, ["a"]]}, {"user": {"ids": [0] * 400_000}}),
     ],
@@ -111,4 +112,16 @@ def test_many_flags_share_one_allowance():
     scope = Scope({"items": [0] * 40_000})
     results = [compiled({"in": ["x", ITEMS]}, key=str(n)).apply_rule(scope) for n in range(100)]
     assert (results[0].variant, results[-1].error) == ("false", "INVALID_CONTEXT")
-    assert sum(not result.error for result in results) <= MAX_REQUEST_STEPS // 40_000
+    assert sum(not result.error for result in results) <= SHARED_STEPS // 40_000
+
+
+def test_flags_that_use_up_the_shared_allowance_do_not_fail_a_modest_one():
+    scope = Scope({"items": list(range(2000))})
+    for n in range(30):
+        compiled({"some": [ITEMS, {"some": [ITEMS, NEVER]}]}, key=str(n)).apply_rule(scope)
+    assert compiled({"in": [{"var": ["zone", "eu"]}, ["eu"]]}).apply_rule(scope).variant == "true"
+
+
+def test_text_that_spells_too_large_a_number_is_infinite_in_either_base():
+    for digits in "1e9999", "0x1p9999":
+        assert compiled({">": [{"+": [digits]}, 1e308]}).evaluate({}).variant == "true"

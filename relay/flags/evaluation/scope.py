@@ -12,10 +12,11 @@ import msgspec
 
 from relay.flags.evaluation.values import RuleError, integer
 
-# A step is about one operator applied, mostly under half a microsecond. One flag may loop over a
-# few thousand items, and all the flags of one request over twenty times as many.
+# A step is about one operator applied, mostly under half a microsecond and at worst two. One flag
+# may loop over a few thousand items, and the flags of one request share four times as many.
 MAX_FLAG_STEPS = 50_000
-MAX_REQUEST_STEPS = 1_000_000
+SHARED_STEPS = 200_000
+OWN_STEPS = 200  # Each flag brings these, so that greedy ones cannot fail a modest one, or a kill.
 
 BYTES_PER_STEP = 32  # Text is copied, searched and hashed in C.
 SHORT_TEXT = 128  # Ids and addresses are free: counting them would cost more than using them.
@@ -29,7 +30,7 @@ class TooMuchWork(RuleError):
 class Scope:
     """One request's context, ready for any number of flags, one at a time."""
 
-    __slots__ = ("_limit", "_limited_key", "_weights", "data", "flagd", "outer", "steps")
+    __slots__ = ("_flag_steps", "_spender", "_steps", "_weights", "data", "flagd", "outer")
 
     def __init__(self, context: Mapping[str, Any]) -> None:
         self.flagd: dict[str, Any] = {"flagKey": "", "timestamp": int(time.time())}
@@ -37,20 +38,22 @@ class Scope:
         """What `var` reads: the context, or inside a loop the current item."""
         self.outer: tuple[Any, ...] = ()
         """Inside a loop, what `var` tries before `data`."""
-        self.steps = 0
-        self._limit = 0
-        self._limited_key: str | None = None
+        self._steps, self._flag_steps = SHARED_STEPS, 0
+        """How many are left, to the request and to the flag that spent last."""
+        self._spender: str | None = None
         self._weights: dict[int, tuple[int, object]] = {}
         """By id, with the value, so that its id is not used again."""
 
     def spend(self, steps: int) -> None:
         # Each flag's allowance starts here, so that the many which spend nothing pay nothing.
-        if self._limited_key != self.flagd["flagKey"]:
-            self._limited_key = self.flagd["flagKey"]
-            self._limit = min(self.steps + MAX_FLAG_STEPS, MAX_REQUEST_STEPS)
-        self.steps += steps
-        if self.steps > self._limit:
+        if self._spender != self.flagd["flagKey"]:
+            self._spender = self.flagd["flagKey"]
+            self._steps += OWN_STEPS
+            self._flag_steps = min(self._steps, MAX_FLAG_STEPS)
+        if steps > self._flag_steps:
             raise TooMuchWork
+        self._steps -= steps
+        self._flag_steps -= steps
 
     def pay_for[T](self, value: T) -> T:
         if (known := self._weights.get(id(value))) is None:
@@ -63,7 +66,8 @@ class Scope:
 def weigh(value: Any) -> int:
     """The steps that any one operator could need for this value."""
     if isinstance(value, list | dict):
-        return len(value) + len(msgspec.json.encode(value)) // BYTES_PER_STEP
+        json = msgspec.json.encode(value)  # Its commas count the items at every depth.
+        return json.count(b",") + 1 + len(json) // BYTES_PER_STEP
     return len(value) // BYTES_PER_STEP if type(value) is str else 0
 
 

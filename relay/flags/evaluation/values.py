@@ -92,4 +92,7 @@ def less(a: Any, b: Any) -> bool:
 def _parse(digits: str) -> float | None:
     if _DECIMAL.fullmatch(digits) or _NAMED.fullmatch(digits):
         return float(digits)
-    return float.fromhex(digits) if _HEXADECIMAL.fullmatch(digits) else None
+    try:
+        return float.fromhex(digits) if _HEXADECIMAL.fullmatch(digits) else None
+    except OverflowError:  # As float() does for a decimal, and Go for both.
+        return -math.inf if digits.startswith("-") else math.inf
