@@ -5,13 +5,19 @@ that has lost its disk cannot undo a kill by knowing nothing of it.
 """
 
 from collections.abc import Container
+from typing import Annotated
 
 import msgspec
 
 from relay.flags.flag import canonical
-from relay.flags.vespa import FlagData, OverrideId
+from relay.flags.vespa import FlagData, OverrideId, describe
 
 _REMEMBERED_WRITES = 16  # More than one override gets between two failovers.
+
+LAST_INSTANT = 253_400_000_000  # In 9999, so that whatever another node sends can be a date.
+
+type Stamp = Annotated[int, msgspec.Meta(ge=0, le=LAST_INSTANT * 1_000_000)]
+type Instant = Annotated[float, msgspec.Meta(ge=0, le=LAST_INSTANT)]
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -19,13 +25,16 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
 
     key: str
     flag_set: str | None
-    stamp: int = 0
+    stamp: Stamp = 0
     """Microseconds since 1970, or just past the write before it if the clock was behind."""
     data: FlagData | None = None
     """None is a clear."""
     author: str = ""
     earlier: tuple[int, ...] = ()
     """The stamps of the writes that it replaced, newest first."""
+
+    def __post_init__(self) -> None:
+        _check_owner(self.data, self.id)
 
     @property
     def id(self) -> OverrideId:
@@ -49,11 +58,11 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
 class Layer(msgspec.Struct, frozen=True, omit_defaults=True):
     """One live override in a stack."""
 
-    rank: int
+    rank: Annotated[int, msgspec.Meta(ge=0)]
     """Lower goes in front: 0 the emergency file, 1 the store, 2 the parent's file, and so on."""
-    stamp: int
+    stamp: Stamp
     data: FlagData
-    deadline: float | None = None
+    deadline: Instant | None = None
     """When it expires, by the holder's clock."""
 
 
@@ -62,12 +71,16 @@ class Published(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel")
 
     key: str
     flag_set: str | None
-    stamps: tuple[int, ...]
+    stamps: tuple[Stamp, ...]
     """Of the last write to each layer, cleared ones too, newest first.
 
     Any write, to any layer at any depth, raises one stamp and so makes this tuple greater.
     """
     layers: tuple[Layer, ...] = ()
+
+    def __post_init__(self) -> None:
+        for layer in self.layers:
+            _check_owner(layer.data, self.id)
 
     @property
     def id(self) -> OverrideId:
@@ -96,3 +109,8 @@ class Inherited(msgspec.Struct, frozen=True):
 
     def supersedes(self, held: Inherited | None) -> bool:
         return held is None or self.serial > held.serial
+
+
+def _check_owner(data: FlagData | None, override_id: OverrideId) -> None:
+    if data and data.override_id != override_id:
+        raise ValueError(f"{describe(override_id)} holds the data of {describe(data.override_id)}")

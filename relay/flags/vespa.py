@@ -18,8 +18,9 @@ type OverrideId = tuple[str | None, str]
 
 MAX_VALUE_DEPTH = 90  # Leaves room for a document around the value within 100 levels.
 MAX_EXACT_INTEGER = 2**53  # Go and JavaScript round what is larger.
+MAX_OPERAND = 250  # JavaScript reads no version of over 256 characters, and ".0.0" may be added.
 
-_PREDICATE = re.compile(r"(==|!=|<=|>=|<|>)\s*(.*?)\s*", re.DOTALL)
+_PREDICATE = re.compile(r"(==|!=|<=|>=|<|>)(.*)", re.DOTALL)
 _IDENTIFIER = r"(?:0|[1-9][0-9]*|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
 _VERSION = re.compile(
     rf"(?P<numbers>[0-9]{{1,15}}(?:\.[0-9]{{1,15}}){{0,2}})"
@@ -60,12 +61,12 @@ class Condition(_Strict, frozen=True):
         predicate = _PREDICATE.fullmatch(self.predicate or "")
         if not predicate:
             raise BadFlagData('a predicate starts with ==, !=, <, <=, > or >=, as in ">= 8.1"')
-        operator, operand = predicate.groups()
-        version = _VERSION.fullmatch(operand)
+        operator, operand = predicate[1], predicate[2].strip()
+        version = _VERSION.fullmatch(operand) if len(operand) <= MAX_OPERAND else None
         if not version:
             raise BadFlagData(
                 f"providers compare semantic versions, such as 8.1.2 or 8.1.2-rc1, "
-                f"and {operand!r} is not one"
+                f"and {operand[:MAX_OPERAND]!r} is not one"
             )
         major, minor, patch, *_ = *map(int, version["numbers"].split(".")), 0, 0
         return operator, f"{major}.{minor}.{patch}{version['prerelease'] or ''}"

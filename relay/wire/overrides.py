@@ -10,14 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from relay.flags.flag import canonical
-from relay.flags.records import Published
+from relay.flags.records import LAST_INSTANT, Instant, Published
 
 # Less than this is more likely the message's time in transit than a difference between clocks.
 _LEAST_SKEW_SECS = 1.0
 
 
 class _Message(msgspec.Struct):
-    now: float
+    now: Instant
     """The sender's clock, which its deadlines are set by."""
     overrides: list[Published]
 
@@ -41,7 +41,11 @@ def decode_overrides(data: bytes) -> list[Published]:
 
 def _shifted(published: Published, secs: float) -> Published:
     layers = tuple(
-        layer if layer.deadline is None else replace(layer, deadline=layer.deadline + secs)
+        layer if layer.deadline is None else replace(layer, deadline=_moved(layer.deadline, secs))
         for layer in published.layers
     )
     return replace(published, layers=layers)
+
+
+def _moved(instant: float, secs: float) -> float:
+    return min(max(instant + secs, 0), LAST_INSTANT)

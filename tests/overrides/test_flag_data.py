@@ -52,6 +52,8 @@ def test_it_is_written_back_as_vespa_writes_it():
         (when(type="relational", predicate="= 1"), "a predicate starts with"),
         (when(type="relational", predicate=" > 1"), "a predicate starts with"),
         (when(type="relational", predicate="> 8.1.2.rc1"), "semantic versions"),
+        (when(type="relational", predicate="> 8.1.2-" + "a" * 300), "semantic versions"),
+        (when(type="relational", predicate="> 8" + " " * 900_000 + "x"), "semantic versions"),
     ],
     ids=lambda given: str(given)[:40],
 )
