@@ -21,9 +21,7 @@ log = logging.getLogger(__name__)
 POLL_SECS = 0.1  # An edit should show at once, but waking up is most of what an idle node costs.
 SLOW_POLL_SECS = 0.25  # For settings, certificates and secrets, of which a node may have many.
 STILL_SECS = 0.05  # Over a tick of the file system's clock, so a later write gets a new stamp.
-RETRY_SECS = (
-    0.25  # For a file that is there but cannot be read, which may pass with no change to it.
-)
+RETRY_SECS = 0.25  # For a file that cannot be read, which may pass with no change to it.
 MAX_RESTLESS_LOOKS = 20  # A file that never stops changing is still read, about once a second.
 SETTLE_SECS = 0.1  # For a key to follow its certificate.
 MAX_BYTES = 64 << 20
@@ -37,12 +35,16 @@ def read_file(path: Path, max_bytes: int = MAX_BYTES) -> bytes | OSError:
     """The file's content, or why there is none."""
     try:
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size <= max_bytes:
-                data = file.read(max_bytes + 1)  # A pipe has no size, and a file can grow.
+            if (size := os.fstat(file.fileno()).st_size) <= max_bytes:
+                data = file.read(size + 1)  # It allocates all that it is asked for.
+                if len(data) > size:  # A pipe has no size, and a file can grow.
+                    data += file.read(max_bytes - size)
                 if len(data) <= max_bytes:
                     return data
     except OSError as error:
         return error
+    except MemoryError:
+        return OSError(errno.ENOMEM, "there is not enough memory", str(path))
     return OSError(errno.EFBIG, f"larger than the limit of {max_bytes} bytes", str(path))
 
 

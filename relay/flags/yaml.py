@@ -38,7 +38,7 @@ def yaml_to_json(data: bytes, max_bytes: int) -> bytes:
         if len(documents) > 1:
             raise BadDocument("it holds more than one YAML document")
         return msgspec.json.encode(documents[0]) if documents else b""
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, UnicodeError) as error:  # The second is for a tag's %-escapes.
         cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
         raise BadDocument(f"not valid YAML: {cause}") from None
     except RecursionError:

@@ -41,6 +41,11 @@ async def follow_file(
                 link.replace(await read_flag_file(path, content, reader, limit))
             except BadDocument as error:
                 link.refuse(error)
+            except MemoryError:
+                link.refuse(BadDocument("there is not enough memory to read it"))
+            except Exception as error:  # No edit of a file may stop a node.
+                log.exception("a fault of ours stopped the reading of %s", name)
+                link.refuse(BadDocument(f"an internal error: {type(error).__name__}"))
             intake.review()
             if not link.unreadable:
                 log.info("read %s: %d flags", name, len(link.flags))

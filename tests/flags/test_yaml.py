@@ -74,6 +74,7 @@ def test_a_file_as_windows_saves_it(encoding):
         ("a: [1", "not valid YAML"),
         ("a:\n\tb: 1", "not valid YAML.*line 2"),
         (b"a: \xff", "not valid YAML"),
+        ("a: !%C0%80 x", "not valid YAML"),
     ],
     ids=lambda value: str(value)[:20],
 )
