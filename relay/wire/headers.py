@@ -1,5 +1,7 @@
 """The headers that say where flags came from and how old they are, over HTTP and gRPC alike."""
 
+import math
+import re
 from collections.abc import Mapping
 
 from relay.state.freshness import ORIGINS, Freshness
@@ -11,6 +13,9 @@ AGE = "FluxGate-Config-Age"
 NODE = "Relay-Node"
 PATH = "Relay-Path"
 LIVE = "Relay-Live"
+
+MAX_SECS = 10**10  # Three centuries, which every hop can still add to and pass on.
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
 
 
 def freshness_headers(freshness: Freshness, now: float) -> list[tuple[str, str]]:
@@ -27,4 +32,6 @@ def read_freshness(headers: Mapping[str, str], now: float) -> Freshness:
 
 
 def read_seconds(text: str) -> int:
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 16 else 0
+    """Never less than was said: a fraction is rounded up, and of repeats the greatest counts."""
+    numbers = (float(item) for item in text.split(",") if _NUMBER.fullmatch(item.strip()))
+    return math.ceil(min(max(numbers, default=0), MAX_SECS))

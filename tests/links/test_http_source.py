@@ -115,6 +115,8 @@ async def test_source_and_age_come_from_each_answer(nodes, site):
     node = await poller(nodes, site)
     assert await claim_after() == ("stream", 0)
     assert await claim_after(Age="200") == ("stream", 200)
+    assert await claim_after(Age="100, 300.5") == ("stream", 300)
+    assert await claim_after(Age="9" * 400) == ("stream", 10**10)
     old = {"FluxGate_Config_Source": "bootstrap", "FluxGate_Config_Age": "500"}
     assert await claim_after(**old, Age="200") == ("bootstrap", 700)
     assert await claim_after() == ("bootstrap", 500), "a bare 304 does not make them fresh"
