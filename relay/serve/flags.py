@@ -11,9 +11,9 @@ from urllib.parse import parse_qs, unquote
 import trio
 from grpclib import GRPCError, Status
 
-from relay.flags.document import write_document
 from relay.flags.selector import UnknownFilter
 from relay.net.http import Request, Response
+from relay.serve.documents import document
 from relay.serve.routes import GET, JSON, NOT_CACHED, HttpRoute, Route
 from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers
 from relay.state.access import Need
@@ -34,7 +34,7 @@ class _Gzipped:
 
     def __init__(self, view: View) -> None:
         self.body = b""
-        self._plain = view.derive(write_document)
+        self._plain = view.derive(document)
         self._turn = trio.Lock()
 
     async def make(self) -> bytes:
@@ -49,7 +49,7 @@ class _Gzipped:
 
 def _etag(view: View) -> str:
     """One tag names the flags in either encoding, and `Vary` keeps caches from mixing them."""
-    return f'"{hashlib.sha256(view.derive(write_document)).hexdigest()[:32]}"'
+    return f'"{hashlib.sha256(view.derive(document)).hexdigest()[:32]}"'
 
 
 def etag_matches(if_none_match: str, etag: str) -> bool:
@@ -77,7 +77,9 @@ class FlagsEndpoint:
         except UnknownFilter as error:
             raise GRPCError(Status.NOT_FOUND, str(error)) from None
 
-        etag, modified = view.derive(_etag), everything.derive(self._modified)
+        # A selector can show a flag that another set's flag hides from the whole.
+        changed_last = view if view.version > everything.version else everything
+        etag, modified = view.derive(_etag), changed_last.derive(self._modified)
         issued = min(modified, int(time.time()))
         if issued > self._last_issued:
             self._last_issued = issued
@@ -96,7 +98,7 @@ class FlagsEndpoint:
                 return Response(304, fields)
         elif (since := given.get("if-modified-since")) and modified <= _seconds(since):
             return Response(304, fields)
-        body = view.derive(write_document)
+        body = view.derive(document)
         if len(body) >= GZIP_FROM_BYTES and _accepts_gzip(given.get("accept-encoding", "")):
             gzipped = view.derive(_Gzipped)
             body = gzipped.body or await gzipped.make()

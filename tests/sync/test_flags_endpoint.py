@@ -159,6 +159,17 @@ async def test_last_modified_follows_any_flag_but_not_an_identical_resync(nodes,
     assert (await node.get(path, headers=since)).status_code == 200
 
 
+async def test_last_modified_follows_a_flag_that_only_a_selector_shows(nodes, flag_file):
+    def write(default):
+        return write_flags(flag_file, [in_set("a", default, key="k"), in_set("b", key="k")])
+
+    node, path = await nodes.start(write("on")), f"{PATH}/flagSetId=a"
+    since = {"If-Modified-Since": await usable_date(node, path)}
+    write("off")
+    await node.until_serving({"k": "off"}, "flagSetId=a")
+    assert (await node.get(path, headers=since)).status_code == 200
+
+
 async def test_changes_within_one_second_never_give_a_stale_304(nodes, backend, flag_file):
     node = await nodes.start(backend)
     async with Grpcio(node) as client, client.sync() as stream:
