@@ -56,13 +56,3 @@ def fingerprint(key: str, json: bytes) -> int:
 def digest(fingerprints: Iterable[int]) -> bytes:
     """Name a collection of flags. It is a sum, so order is free and a change costs one flag."""
     return (sum(fingerprints) % _DIGEST_MODULUS).to_bytes(DIGEST_BYTES)
-
-
-def diff(old: Mapping[FlagId, Flag], new: Mapping[FlagId, Flag]) -> dict[FlagId, Flag | None]:
-    """The changes that turn `old` into `new`, deletes first."""
-    changes: dict[FlagId, Flag | None] = dict.fromkeys(old.keys() - new.keys())
-    for flag_id, flag in new.items():
-        held = old.get(flag_id)
-        if held is not flag and held != flag:
-            changes[flag_id] = flag
-    return changes

@@ -188,10 +188,8 @@ class Store:
         sources, version = self.sources, self.version
         if not (self.loaded.value or self._withheld) and all(each.freshness for each in sources):
             self.loaded.set(True, version)
-            for view in self._views.values():
-                view.refresh(
-                    self.overrides.keys(), version
-                )  # Some keys are now known to be unknown.
+            for view in self._views.values():  # Some keys are now known to be unknown.
+                view.refresh(self.overrides.keys(), version)
 
         context = {key: value for source in sources for key, value in source.context.items()}
         self.context.set(canonical({**context, **self._own_context}), version)

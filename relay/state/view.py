@@ -19,9 +19,7 @@ from relay.state.flag_table import FlagTable
 from relay.state.overrides import Overrides
 
 MIN_LOG = 1024  # Beyond an eighth of a view, or this many flags, a snapshot is about as cheap.
-MIN_LOG_BYTES = (
-    1 << 20
-)  # The log keeps replaced flags alive: at most this much, or the view's size.
+MIN_LOG_BYTES = 1 << 20  # The log keeps replaced flags alive: this much, or the view's size.
 
 
 class Lens(NamedTuple):

@@ -6,7 +6,8 @@ import pytest
 
 from relay.flags.document import MAX_BYTES, DocumentReader, write_document
 from relay.flags.errors import BadDocument, BadFlag
-from relay.flags.flag import diff, digest
+from relay.flags.flag import digest
+from tests.support.changes import diff
 from tests.support.nodes import flag, in_set
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from relay.flags import pages
 from relay.flags.document import write_document
-from relay.flags.flag import Flag, diff
+from relay.flags.flag import Flag
+from tests.support.changes import diff
 
 
 @pytest.mark.parametrize("seed", range(10))
