@@ -16,6 +16,7 @@ from h2.errors import ErrorCodes
 from h2.events import DataReceived, Event, RemoteSettingsChanged, RequestReceived, StreamReset
 from h2.exceptions import ProtocolError
 
+from relay.net.budget import SPENT, Share
 from relay.net.h2_insides import MAX_STREAMS
 from relay.net.headers import decode_headers, encode_headers
 from relay.net.http import MAX_HEAD_BYTES
@@ -33,7 +34,7 @@ MAX_STATUS_CHARS = 500  # Even percent-encoded, this fits the 8 KiB that clients
 DEADLINE_SLACK_SECS = 1.5  # A client's own timer runs ahead by the latency and its rounding up.
 
 # A reset costs the client nothing and us a call's set-up, and a change of settings visits every
-# stream. The two share a budget, whose burst lets a proxy drop all its calls at once.
+# stream. The two share a rate, whose burst lets a proxy drop all its calls at once.
 RESET_BURST = MAX_STREAMS + 200
 RESETS_PER_SEC = 200
 
@@ -56,6 +57,9 @@ class Call(Stream):
         self.peer = connection.peer
         self.response_headers: list[tuple[str, str]] = []
         """Sent with the first message, or with the status if there is none."""
+        self._in_hand = 0  # The size of the message that the handler is working on.
+        self._held = 0  # What it has of the connection's share.
+        self._over_budget = False
         self._cut_off = False
         self._due_from = math.inf
         self._answered = False
@@ -74,7 +78,11 @@ class Call(Stream):
 
     async def receive(self) -> bytes | None:
         """Return the next message, or None once the client has ended its side."""
+        self._hold(0)
         message = await self._next_message()
+        self._hold(len(message or b""))
+        if self._over_budget:
+            raise GRPCError(Status.UNAVAILABLE, SPENT)
         if message is None:
             await trio.lowlevel.checkpoint_if_cancelled()  # A lost client has not ended its side.
             if self._inbox:
@@ -98,6 +106,20 @@ class Call(Stream):
         """Drop whatever is unsent, so that the status does not wait behind it."""
         self._truncated = self._truncated or self._queued > 0
         self._stop_sending()
+
+    def _on_data(self, data: bytes, window_used: int) -> None:
+        super()._on_data(data, window_used)
+        self._hold(self._in_hand)
+
+    def _hold(self, in_hand: int) -> None:
+        """Account for the inbox and the handler's message. Past the budget, take no more."""
+        share, before = self._connection.share, self._held
+        self._in_hand, self._held = in_hand, in_hand + len(self._inbox)
+        if not share.resize(share.size + self._held - before):
+            self._over_budget = True
+            self._stop_receiving()
+            self._inbox.clear()
+            self._hold(in_hand)
 
     async def _wait_sent(self) -> None:
         if not await wait_sent(lambda: self.unsent, self._sent, self._connection.stall_secs):
@@ -151,6 +173,8 @@ class Call(Stream):
         self.on_ready = None
         self._stop_sending()
         self._stop_receiving()
+        self._inbox.clear()
+        self._hold(0)
         connection = self._connection
         if connection.is_open(self.id):
             trailers = [] if self._answered else self._head()
@@ -167,17 +191,24 @@ class GrpcConnection(Connection[Call]):
     """One client's HTTP/2 connection."""
 
     def __init__(
-        self, link: Link, peer: Peer, handler: GrpcHandler, *, idle_secs: float, stall_secs: float
+        self,
+        link: Link,
+        peer: Peer,
+        share: Share,
+        handler: GrpcHandler,
+        *,
+        idle_secs: float,
+        stall_secs: float,
     ) -> None:
         super().__init__(link, client=False)
         self.peer = peer
+        self.share = share
         self.stall_secs = stall_secs
         self._idle_secs = idle_secs
         self._handler = handler
         self._nursery: trio.Nursery
         self._draining = False
-        self._paid_off_at = -math.inf  # When the budget is whole again.
-        self._unread_at_most = 0
+        self._paid_off_at = -math.inf  # When a whole burst is allowed again.
 
     async def serve(self) -> None:
         """Serve calls until the client leaves, breaks the protocol, or is idle for too long."""
@@ -209,12 +240,13 @@ class GrpcConnection(Connection[Call]):
                 self._begin(event)
             case StreamReset(stream_id=stream_id) if stream_id in self.streams:
                 self.streams[stream_id]._disconnect()
-                self._charge_budget()
+                self._count_reset()
             case RemoteSettingsChanged():
-                self._charge_budget()
+                self._count_reset()
             case DataReceived():
                 super().on_event(event)
-                self._count_unread(len(event.data))
+                if self.share.size > MAX_UNREAD_BYTES:
+                    self._calm_down(f"unread requests are over {MAX_UNREAD_BYTES} bytes")
             case _:
                 super().on_event(event)
 
@@ -222,7 +254,7 @@ class GrpcConnection(Connection[Call]):
         stream_id = request.stream_id
         if len(self.streams) >= MAX_STREAMS or not self.is_open(stream_id):
             self.reset(stream_id, ErrorCodes.REFUSED_STREAM)
-            self._charge_budget()
+            self._count_reset()
             return
         call = Call(self, request)
         if not call.headers.get("content-type", "").startswith("application/grpc"):
@@ -261,18 +293,11 @@ class GrpcConnection(Connection[Call]):
         else:
             self.link.deadline = trio.current_time() + self._idle_secs
 
-    def _charge_budget(self) -> None:
+    def _count_reset(self) -> None:
         now = trio.current_time()
         self._paid_off_at = max(now, self._paid_off_at) + 1 / RESETS_PER_SEC
         if self._paid_off_at - now > RESET_BURST / RESETS_PER_SEC:
             self._calm_down("too many resets or changes of settings")
-
-    def _count_unread(self, size: int) -> None:
-        self._unread_at_most += size
-        if self._unread_at_most > MAX_UNREAD_BYTES:  # Only now is an exact count worth its cost.
-            self._unread_at_most = sum(len(call._inbox) for call in self.streams.values())
-            if self._unread_at_most > MAX_UNREAD_BYTES:
-                self._calm_down(f"unread requests are over {MAX_UNREAD_BYTES} bytes")
 
     def _calm_down(self, reason: str) -> None:
         self.machine.go_away(ErrorCodes.ENHANCE_YOUR_CALM, reason.encode())

@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 import h11
 
+from relay.net.budget import SPENT, Share
 from relay.net.headers import decode_headers, has_token
 from relay.net.http import MAX_BODY_BYTES, MAX_HEAD_BYTES, Request
 from relay.net.link import Link
@@ -12,7 +13,7 @@ from relay.net.peer import Peer
 
 
 class BadRequest(Exception):
-    """The client is at fault, and its connection cannot go on."""
+    """The request cannot be read to its end, so its connection cannot go on."""
 
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
@@ -29,7 +30,7 @@ class Parsed:
     """The request's bytes, if they came in one piece: the same again need no parsing."""
 
 
-async def read_request(link: Link, data: bytes, peer: Peer) -> Parsed:
+async def read_request(link: Link, data: bytes, peer: Peer, share: Share) -> Parsed:
     """Read the request that begins with `data`. What follows it goes back to the link."""
     # A parser to each request: to use one again, h11 would have to make the response too.
     parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
@@ -51,6 +52,8 @@ async def read_request(link: Link, data: bytes, peer: Peer) -> Parsed:
             if isinstance(event, h11.Data):
                 body += event.data
                 too_large = len(body) > MAX_BODY_BYTES
+                if not share.resize(len(body)):
+                    raise BadRequest(503, SPENT)
                 continue
             if parser.they_are_waiting_for_100_continue:
                 go_on = h11.InformationalResponse(status_code=100, headers=[], reason="Continue")

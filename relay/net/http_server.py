@@ -9,6 +9,7 @@ import math
 
 import trio
 
+from relay.net.budget import Share
 from relay.net.headers import has_token
 from relay.net.http import EventStream, HttpHandler, Request, Response, Upgrade
 from relay.net.http_request import BadRequest, Parsed, read_request
@@ -23,10 +24,18 @@ logger = logging.getLogger(__name__)
 
 class HttpConnection:
     def __init__(
-        self, link: Link, peer: Peer, handler: HttpHandler, *, idle_secs: float, stall_secs: float
+        self,
+        link: Link,
+        peer: Peer,
+        share: Share,
+        handler: HttpHandler,
+        *,
+        idle_secs: float,
+        stall_secs: float,
     ) -> None:
         self._link = link
         self._peer = peer
+        self._share = share
         self._handler = handler
         self._idle_secs = idle_secs
         self._stall_secs = stall_secs
@@ -69,6 +78,7 @@ class HttpConnection:
             del answer, request  # An idle connection must not keep old bodies alive.
             if last.raw is None:
                 last = None
+                self._share.resize(0)
             if link.unsent:
                 await link.flush(self._stall_secs)
             if close:
@@ -84,7 +94,7 @@ class HttpConnection:
             link.deadline = trio.current_time() + self._stall_secs
         self._first_request = False
         try:
-            return await read_request(link, data, self._peer)
+            return await read_request(link, data, self._peer, self._share)
         except TimeoutError:
             raise BadRequest(408, "the request took too long to arrive") from None
 

@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 
 import trio
 
+from relay.net.budget import Budget, Share
 from relay.net.errors import explain
 from relay.net.grpc_server import GrpcConnection, GrpcHandler
 from relay.net.http import HttpHandler
@@ -65,6 +66,7 @@ class Port:
         self._on_problem = on_problem
         self._links: dict[Link, HttpConnection | GrpcConnection | None] = {}
         self._reported_at: dict[str, float] = {}
+        self._budget = Budget()
         self._draining = False
         self._grpc_poller: Poller
 
@@ -139,21 +141,26 @@ class Port:
                 link.write(last_words(503, problem))
 
     async def _serve(self, link: Link, address: str) -> None:
+        share = Share(self._budget)
         try:
             with link, suppress(OSError):  # The client has left, or has run out of time.
                 link.deadline = trio.current_time() + FIRST_REQUEST_SECS
-                if connection := await self._open(link, address):
+                if connection := await self._open(link, address, share):
                     self._links[link] = connection
                     if self._draining:
                         connection.drain()
                     await connection.serve()
+                    share.resize(0)  # Others need not wait for the goodbye.
                 await link.finish()
         except Exception:
             logger.exception("the connection from %s failed", address)
         finally:
+            share.resize(0)
             del self._links[link]
 
-    async def _open(self, link: Link, address: str) -> HttpConnection | GrpcConnection | None:
+    async def _open(
+        self, link: Link, address: str, share: Share
+    ) -> HttpConnection | GrpcConnection | None:
         first = await _peek(link)
         if not first:  # A load balancer's check.
             return None
@@ -183,8 +190,8 @@ class Port:
         limits = {"idle_secs": self._idle_secs, "stall_secs": self._stall_secs}
         if first.startswith(PREFACE):
             link.move_to(self._grpc_poller)
-            return GrpcConnection(link, peer, self._grpc, **limits)
-        return HttpConnection(link, peer, self._http, **limits)
+            return GrpcConnection(link, peer, share, self._grpc, **limits)
+        return HttpConnection(link, peer, share, self._http, **limits)
 
     def _report(self, kind: str, problem: str) -> None:
         now = trio.current_time()

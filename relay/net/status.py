@@ -37,6 +37,8 @@ def verdict(error: Exception, what: str) -> GRPCError:
     """Turn what a handler raised into what its client is told. Only a GRPCError is intended."""
     if not isinstance(error, ExceptionGroup):
         if isinstance(error, GRPCError):
+            # Its frames hold the request, and often the error too: a cycle, and slow to be freed.
+            error.__traceback__ = error.__context__ = None
             return error
     elif error.split(GRPCError)[1] is None:
         return verdict(error.exceptions[0], what)

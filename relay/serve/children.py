@@ -24,7 +24,7 @@ from relay.state.view import View
 from relay.wire import chain
 from relay.wire.clients import encode_clients
 from relay.wire.generated.relay import v1
-from relay.wire.protobuf import BadMessage, parse
+from relay.wire.protobuf import BadMessage, parse, parse_opening
 
 if TYPE_CHECKING:
     from relay.net.websocket import WebSocket
@@ -140,7 +140,7 @@ class ChildService:
         self, peer: Call | WebSocket, first: bytes, visitor: Visitor, selector: str | None
     ) -> None:
         state, grant = self._state, visitor.grant
-        hello = parse(v1.FromChild, first).hello
+        hello = parse_opening(v1.FromChild, first).hello
         if hello is None:
             raise BadMessage("a child's first message must be its hello")
         if hello.node_id in state.store.lineage.value.path:

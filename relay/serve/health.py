@@ -16,7 +16,7 @@ from relay.state.node import NodeState
 from relay.state.source import Source
 from relay.wire.generated.grpc.health.v1 import HealthCheckRequest, HealthCheckResponse
 from relay.wire.generated.grpc.health.v1 import HealthCheckResponseServingStatus as Serving
-from relay.wire.protobuf import parse
+from relay.wire.protobuf import parse_opening
 
 WATCH_SECS = 0.5  # Readiness also changes with the clock, when flags grow too old.
 
@@ -101,14 +101,14 @@ class Health:
         return visitor.grant.scope.sees_all
 
     async def _check(self, call: Call, data: bytes) -> None:
-        status = self._status(parse(HealthCheckRequest, data).service)
+        status = self._status(parse_opening(HealthCheckRequest, data).service)
         if status is Serving.SERVICE_UNKNOWN:
             raise GRPCError(Status.NOT_FOUND, "that service is not served here")
         call.response_headers = age_headers(self._state)
         await call.send(bytes(HealthCheckResponse(status)))
 
     async def _watch(self, call: Call, data: bytes) -> None:
-        service, told = parse(HealthCheckRequest, data).service, None
+        service, told = parse_opening(HealthCheckRequest, data).service, None
         while not (self._state.draining and told not in (None, Serving.SERVING)):
             if (status := self._status(service)) is not told:
                 await call.send(bytes(HealthCheckResponse(told := status)))

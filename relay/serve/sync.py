@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import trio
 from grpclib import GRPCError
 
-from relay.flags.document import write_document
 from relay.flags.flag import Changes
 from relay.net.grpc_server import Call
+from relay.serve.documents import document
 from relay.serve.fanout import NOWHERE, Fanout, Message, Topic
 from relay.serve.routes import GrpcRoute, OpenGrpcRoute, Route
 from relay.serve.streams import Streams
@@ -19,7 +19,7 @@ from relay.state.node import NodeState
 from relay.state.view import View
 from relay.wire import sync
 from relay.wire.generated.flagd.sync import v1
-from relay.wire.protobuf import parse
+from relay.wire.protobuf import parse_opening
 
 PROVIDER_LIMIT = 4 << 20  # What stock providers take. Python's and JavaScript's cannot raise it.
 MAX_OPS = 2048  # A larger delta takes longer to encode than a snapshot takes to send.
@@ -95,7 +95,7 @@ class SyncService:
 
 
 def _snapshot(view: View, state: NodeState, *more: bytes) -> Message:
-    message = (*sync.snapshot_message(view.derive(write_document)), *more)
+    message = (*sync.snapshot_message(view.derive(document)), *more)
     if sum(map(len, message)) > PROVIDER_LIMIT:
         state.meters.count("oversized_snapshots")
         state.problems.mention(
@@ -110,7 +110,7 @@ def _snapshot(view: View, state: NodeState, *more: bytes) -> Message:
 @functools.lru_cache(maxsize=1)  # It is read for its key, and then again. A crowd sends the same.
 def _request(data: bytes) -> v1.SyncFlagsRequest:
     """FetchAllFlags has the same first two fields."""
-    return parse(v1.SyncFlagsRequest, data)
+    return parse_opening(v1.SyncFlagsRequest, data)
 
 
 def _selector(call: Call, request: v1.SyncFlagsRequest) -> str:

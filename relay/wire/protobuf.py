@@ -14,6 +14,7 @@ import betterproto2
 
 MAX_DEPTH = 310  # 100 levels of Struct, at three messages each.
 MAX_ITEMS = 1 << 20  # In one list. An empty item is two bytes to send, and far more to hold.
+MAX_OPENING_BYTES = 16 << 10  # Ample for a name, a key and the longest selector.
 
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
 
@@ -38,6 +39,15 @@ def parse[M: betterproto2.Message](kind: type[M], data: bytes) -> M:
         cause = "it is cut short" if isinstance(error, IndexError) else error
         raise BadMessage(f"not a valid {kind.__name__}: {cause}") from None
     return message
+
+
+def parse_opening[M: betterproto2.Message](kind: type[M], data: bytes) -> M:
+    """A call's first message, which a stranger can make us read, and a stream keeps for life."""
+    if len(data) > MAX_OPENING_BYTES:
+        raise BadMessage(
+            f"a {kind.__name__} may open a call with at most {MAX_OPENING_BYTES} bytes"
+        )
+    return parse(kind, data)
 
 
 def _message(kind: Any, data: memoryview, room: int) -> Any:

@@ -12,6 +12,7 @@ from grpclib.exceptions import GRPCError
 from h2.errors import ErrorCodes
 from hyperframe.frame import GoAwayFrame, PingFrame, SettingsFrame
 
+from relay.net import budget
 from relay.net.grpc_server import MAX_MESSAGE_BYTES, RESET_BURST
 from relay.net.h2_insides import MAX_STREAMS
 from relay.net.http2 import PREFACE
@@ -288,6 +289,35 @@ async def test_unfinished_requests_are_bounded_for_the_whole_connection():
                     break
                 client.h2.send_data(call, bytes(16_384))
         assert goaway[0].additional_data.startswith(b"unread requests")
+
+
+async def test_large_requests_share_one_budget_and_small_ones_always_pass(monkeypatch):
+    monkeypatch.setattr(budget, "BUDGET_BYTES", 100_000)
+    large = prefixed(gzip.compress(bytes(150_000)), compressed=1)
+    options = {"end": True, "headers": {"grpc-encoding": "gzip"}}
+
+    async def keep(call):
+        await call.receive()
+        if call.path == "/test/Keep":
+            await call.send(b"")
+            await trio.sleep_forever()
+
+    async with serving(grpc=keep) as served, bare_grpc(served) as one, bare_grpc(served) as other:
+        kept = one.call("/test/Keep", large, **options)
+        await one.until(lambda: one.data(kept))
+        assert await other.status(other.call(data=large, **options)) is Status.UNAVAILABLE
+        assert await other.status(other.call(data=prefixed(b"small"), end=True)) is Status.OK
+
+        unfinished = other.call(data=b"\0" + MAX_MESSAGE_BYTES.to_bytes(4))
+        for _ in range(5):
+            await other.until(lambda: other.h2.local_flow_control_window(unfinished) >= 16_384)
+            other.h2.send_data(unfinished, bytes(16_384))
+        assert "large requests" in (await other.ending(unfinished))["grpc-message"]
+
+        one.h2.reset_stream(kept)
+        await one.ping()
+        await one.ping()
+        assert await other.status(other.call(data=large, **options)) is Status.OK
 
 
 async def test_one_stream_too_many_is_refused_and_the_rest_go_on():
