@@ -195,6 +195,11 @@ async def test_the_demo_does_what_it_says(nursery, tmp_path):
 
     os.kill(int(re.search(r"kill -9 (\d+)", demo.out)[1]), signal.SIGKILL)
     await edge.until_health(state="stream_lost", ready=True)
+    for command in re.findall(r"^ +(\S+ .*(?:override set|get --url).*)", demo.out, re.MULTILINE):
+        done = await trio.run_process(
+            shlex.split(command), capture_stdout=True, env=child_environment()
+        )
+    assert b"Back soon" in done.stdout
     await edge.until_health(state="live")
 
     demo.process.send_signal(signal.SIGINT)

@@ -40,7 +40,13 @@ class Failure(Exception):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:  # Also while the command is being imported.
+        return 130
+
+
+def _run(argv: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Flags may hold what the locale lacks.
     parser = argparse.ArgumentParser(
@@ -63,14 +69,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_args(argv or ["--help"])
     if unknown:  # argparse would quote them all, and a misplaced one may hold a secret.
         first = unknown[0].partition("=")[0] if unknown[0][:1] == "-" else unknown[0]
-        parser.error(f"unrecognized argument: {without_credentials(first)[:60]}")
+        shown = without_credentials(first)[:60]
+        parser.exit(2, f"relay {argv[0]}: unrecognized argument: {shown}; see --help\n")
     try:
         return int(arguments.run(arguments) or 0)
     except (Failure, BadSetting) as error:
         print(f"relay {argv[0]}: {error}", file=sys.stderr)
         return error.exit_code if isinstance(error, Failure) else 2
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:  # As in `relay get | head`. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -3,9 +3,11 @@
   relay check flags.json team/*.yaml
   relay check --config relay.toml
 
-Settings are checked with the secrets, certificates and flag files that they name.
+Settings are checked with the secrets, certificates and flag files that they name, and with any
+RELAY_* in the environment.
 """
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -20,7 +22,10 @@ from relay.flags.errors import BadDocument
 from relay.flags.evaluation import targeting_problem
 from relay.flags.flag import Flag, digest
 from relay.net.tls import server_context
+from relay.node import new_state
+from relay.serve.evaluation.cors import Cors
 from relay.upstream.file import read_flag_file
+from relay.upstream.peers import Peers
 from relay.upstream.session import Credentials
 from relay.watch import read_file
 
@@ -52,13 +57,15 @@ def run(arguments: Namespace) -> int:
 
 def _check_settings(path: Path) -> bool:
     try:
-        settings = load_settings(path)
+        settings = load_settings(path, os.environ)
+        Peers(new_state(settings, node_id=""), settings)
+        Cors(settings.cors_origins)
         for options in settings.sources:
             Credentials(options)
         if tls := settings.tls:
             server_context(tls.cert_file, tls.key_file, tls.client_ca_file)
     except ValueError as error:
-        print(f"{path}: {error}", file=sys.stderr)
+        print(error if str(path) in str(error).split() else f"{path}: {error}", file=sys.stderr)
         return False
     print(f"{path}: ok, {len(settings.sources)} sources, {len(settings.clients)} clients")
     good = [

@@ -52,10 +52,17 @@ Try these in another terminal.
 
     FLAGD_RESOLVER=in-process FLAGD_SYNC_PORT={edge}
 
-3. Cause an outage. The edge serves on and its age grows; the origin returns in {outage:g} s.
+3. See the whole tree, live: http://localhost:{origin}/fleet
+
+4. Cause an outage. The edge serves on and its age grows; the origin returns in {outage:g} s.
 
     kill -9 {pid}
     curl -s localhost:{edge}/health/detail
+
+5. Fire a kill switch at the relay while the origin is down, and see the edge obey.
+
+    {command} override set banner "Back soon" --for 10m --state-dir {state}
+    {command} get --url localhost:{edge}
 
 Ctrl-C ends the demo.
 """
@@ -97,6 +104,8 @@ async def _demo(folder: Path, ports: list[int], outage_secs: float) -> str | Non
                     "relay": relay,
                     "edge": edge,
                     "flags": shlex.quote(str(flags)),
+                    "state": shlex.quote(str(folder / "relay")),
+                    "command": _this_command(),
                 }
                 print(GUIDE.format(**where, pid=pid, outage=outage_secs), flush=True)
                 await anext(signals)
@@ -155,6 +164,12 @@ async def _until_ready(port: int) -> None:
             except httpx.TransportError:
                 pass
             await trio.sleep(0.05)
+
+
+def _this_command() -> str:
+    """As another terminal can run it, where this one's environment may not be active."""
+    script = Path(sys.executable).with_name("relay")
+    return shlex.join([str(script)] if script.exists() else [sys.executable, "-m", "relay"])
 
 
 def _free_ports(first: int) -> list[int]:

@@ -23,7 +23,7 @@ from relay.cli.verify import describe
 from relay.config.trusted_keys import entry_for, read_trusted_keys
 from relay.storage.disk import write_atomically
 from relay.storage.export import read_export, write_export
-from relay.storage.fgs import BadFile
+from relay.storage.fgs import BadFile, label
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     key, out = _read_key(arguments.key), arguments.out
-    if out.exists() and (not out.is_file() or out.samefile(arguments.key)):
+    if not _may_replace(out):
         raise Failure(f"--out would replace {out}, which is no export", exit_code=2)
     data, summary = trio.run(_export, Remote(arguments), key)
     try:
@@ -45,6 +45,20 @@ def run(arguments: Namespace) -> None:
     except OSError as error:
         raise Failure(f"cannot write {out}: {error.strerror}") from None
     print(f"Wrote {out}: {summary}", file=sys.stderr)
+
+
+def _may_replace(path: Path) -> bool:
+    """Only an export, of any version, or an empty file such as mktemp makes."""
+    start = label("export").rsplit(b" ", 2)[0]
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            return False
+        with path.open("rb") as file:
+            return start.startswith(file.read(len(start)))
+    except FileNotFoundError:
+        return True
+    except OSError as error:
+        raise Failure(f"cannot read {path}: {error.strerror}") from None
 
 
 async def _export(remote: Remote, key: Ed25519PrivateKey) -> tuple[bytes, str]:

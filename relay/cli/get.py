@@ -11,18 +11,28 @@ yet, and 4 if it refuses the key.
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import Any, TypedDict
 
 from relay.cli import Failure
-from relay.cli.remote import Remote, add_options
+from relay.cli.remote import Remote, add_options, add_selector
 from relay.cli.text import plain, print_table
+from relay.config.errors import nearest
 from relay.flags.overriding import MARKER
 from relay.wire import headers
 
 
+class _Flag(TypedDict):
+    state: str
+    variants: dict[str, Any]
+
+
+class _Document(TypedDict):
+    flags: dict[str, _Flag]
+
+
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("keys", nargs="*", metavar="KEY", help="show these flags in full")
-    parser.add_argument("--selector", default="", help="such as flagSetId=payments")
+    add_selector(parser)
     parser.add_argument("--json", action="store_true", help="print a flagd document")
     add_options(parser)
 
@@ -30,9 +40,10 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     remote = Remote(arguments, operator=True)
     response = remote.get("/v1/flags", params={"selector": arguments.selector})
-    flags: dict[str, Any] = remote.json_of(response).get("flags", {})
+    flags: dict[str, Any] = remote.json_of(response, _Document)["flags"]
     if missing := [key for key in arguments.keys if key not in flags]:
-        raise Failure(f"there is no flag {', '.join(map(repr, missing))}")
+        names = ", ".join(map(repr, missing))
+        raise Failure(f"there is no flag {names}{nearest(missing[0], flags)}")
     flags = {key: flags[key] for key in arguments.keys} or flags
 
     if arguments.json:

@@ -1,27 +1,29 @@
 """Talking to a running node: the options that commands share, and failures in plain words."""
 
+import logging
 import os
 import ssl
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
+import msgspec
 import trio
 
 from relay.cli import Failure
-from relay.config.address import Address, parse_address
+from relay.cli.target import find_target
 from relay.config.load import load_settings
 from relay.config.settings import check_secret, read_secret
+from relay.flags.selector import Selector
 from relay.net.errors import explain, printable
 from relay.net.peer import join_address
 from relay.net.proxy import is_exempt
 from relay.net.tls import client_context
 from relay.node import new_state
 from relay.state.node import NodeState
-from relay.storage.folder import default_state_dir
 from relay.upstream.follow import Follower
 from relay.upstream.intake import Intake
 from relay.upstream.session import Credentials
@@ -31,14 +33,20 @@ UNREACHABLE, REFUSED = 3, 4
 
 TIMEOUT_SECS = 30
 
+_HOW_TO_GIVE_A_KEY = "here, set RELAY_API_KEY, or on the node's host give --config or --state-dir"
+_END_OF_CERTIFICATE = "-----END CERTIFICATE-----"
+
 
 def add_options(parser: ArgumentParser, *, url: bool = True) -> None:
     """With `url=False`, the command adds an argument named `url` itself."""
     add = parser.add_argument_group("reaching the node").add_argument
     env = os.environ.get
     if url:
-        default = env("RELAY_URL") or f"127.0.0.1:{env('RELAY_SYNC_PORT') or 8015}"
-        add("--url", default=default, help="the node (RELAY_URL, or 127.0.0.1:8015)")
+        add(
+            "--url",
+            default=env("RELAY_URL") or None,
+            help="the node (RELAY_URL, or that of --config or --state-dir, or 127.0.0.1:8015)",
+        )
     add(
         "--api-key-file",
         type=Path,
@@ -55,12 +63,20 @@ def add_options(parser: ArgumentParser, *, url: bool = True) -> None:
     )
     add("--cert-file", type=Path, metavar="FILE", help="a client certificate")
     add("--cert-key-file", type=Path, metavar="FILE", help="its private key")
-    add(
-        "--state-dir",
-        type=Path,
-        metavar="DIR",
-        default=env("RELAY_STATE_DIR") or None,
-        help="on the node's host, where its operator.key is",
+    add("--config", type=Path, metavar="FILE", help="on the node's host, its settings")
+    add("--state-dir", type=Path, metavar="DIR", help="on the node's host, its state folder")
+
+
+def add_selector(parser: ArgumentParser) -> None:
+    def selector(text: str) -> str:
+        try:
+            Selector.parse(text)
+        except ValueError as error:
+            raise ArgumentTypeError(str(error)) from None
+        return text
+
+    parser.add_argument(
+        "--selector", type=selector, default="", help="only some flags, as in flagSetId=payments"
     )
 
 
@@ -68,16 +84,10 @@ class Remote:
     def __init__(self, arguments: Namespace, *, operator: bool = False) -> None:
         """With `operator`, a node on this host is shown its own operator.key if no key is given."""
         self._arguments = arguments
-        url: str = arguments.url
-        if "://" not in url:
-            url = f"{'https' if arguments.ca_file or arguments.cert_file else 'http'}://{url}"
-        address = parse_address(url)
-        if not isinstance(address, Address):
-            raise Failure("give the node as HOST:PORT or a URL", exit_code=2)
-        self.address = address
+        self.target = find_target(arguments)
+        self.address = address = self.target.address
         self.place = join_address(address.host, address.port)
         self.url = f"{'https' if address.secure else 'http'}://{self.place}"
-        self.state_dir: Path = arguments.state_dir or default_state_dir(address.port)
         self.key = self._find_key(operator)
         self.headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
@@ -94,26 +104,30 @@ class Remote:
         except (httpx.HTTPError, ssl.SSLError) as error:
             raise Failure(f"cannot reach {self.url}: {explain(error)}", UNREACHABLE) from None
         if response.status_code in (401, 403):
-            hint = "" if self.key else "; here, set RELAY_API_KEY or --api-key-file"
+            hint = "" if self.key else f"; {_HOW_TO_GIVE_A_KEY}"
             raise Failure(f"{self.url} refused: {complaint(response)}{hint}", REFUSED)
+        if response.is_error and "json" not in response.headers.get("content-type", ""):
+            # A node's refusals are JSON. This is a proxy's, another server's, or a TLS port's.
+            raise Failure(self._answered(response), UNREACHABLE)
         return response
 
     def get(self, path: str, **options: Any) -> httpx.Response:
         """A GET that has to succeed."""
         response = self.request("GET", path, **options)
         if not response.is_success:
-            message = f"{self.url} answered {response.status_code}: {complaint(response)}"
-            raise Failure(message, UNREACHABLE if response.is_server_error else 1)
+            raise Failure(self._answered(response), UNREACHABLE if response.is_server_error else 1)
         return response
 
-    def json(self, path: str, **options: Any) -> Any:
-        return self.json_of(self.get(path, **options))
-
-    def json_of(self, response: httpx.Response) -> Any:
+    def json_of(self, response: httpx.Response, shape: type) -> Any:
+        """The whole body, provided that it has at least this shape."""
         try:
-            return response.json()
+            msgspec.convert(body := response.json(), shape)
         except ValueError:
-            raise Failure(f"{self.url} did not answer in JSON; is that a node?") from None
+            raise Failure(f"{self.url} does not answer as a node does", UNREACHABLE) from None
+        return body
+
+    def _answered(self, response: httpx.Response) -> str:
+        return f"{self.url} answered {response.status_code}: {complaint(response)}"
 
     @asynccontextmanager
     async def following(self, selector: str = "") -> AsyncIterator[NodeState]:
@@ -140,10 +154,13 @@ class Remote:
         intake = Intake(state, state.store.sources[0], settings, grace_secs=0)
         follower = Follower(state, settings, options, Credentials(options), intake)
         state.settle()
+        log = logging.getLogger("relay")
+        log.setLevel(logging.ERROR)  # Until it is whole, a problem is a Failure, and is said once.
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(follower.run)
                 await self._until_whole(state)
+                log.setLevel(logging.WARNING)
                 yield state
                 nursery.cancel_scope.cancel()
         except ExceptionGroup as group:
@@ -165,18 +182,16 @@ class Remote:
             return read_secret(self._arguments.api_key_file)
         if key := os.environ.get("RELAY_API_KEY"):
             return check_secret(key.strip())
-        own = self.state_dir / "operator.key"
-        on_this_host = self.address.host in ("127.0.0.1", "::1", "localhost")
-        if operator and (on_this_host or self._arguments.state_dir) and os.access(own, os.R_OK):
+        if operator and (own := self.target.operator_key_file) and os.access(own, os.R_OK):
             return read_secret(own)
         return None
 
     def tls(self, protocol: str) -> ssl.SSLContext | None:
         if not self.address.secure:
             return None
-        arguments = self._arguments
+        arguments, own = self._arguments, self.target.certificate_file
         try:
-            return client_context(
+            context = client_context(
                 ca_file=arguments.ca_file,
                 cert_file=arguments.cert_file,
                 key_file=arguments.cert_key_file,
@@ -184,6 +199,26 @@ class Remote:
             )
         except ValueError as error:
             raise Failure(str(error), exit_code=2) from None
+        if own and not arguments.ca_file and not arguments.cert_file:
+            return _trusting_only(own, protocol) or context
+        return context
+
+
+def _trusting_only(certificate_file: Path, protocol: str) -> ssl.SSLContext | None:
+    """A node's certificate seldom names localhost, but on its host that very one can be asked for.
+
+    The rest of the chain is left out: it would vouch for other certificates too.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.set_alpn_protocols([protocol])
+    try:
+        first, end, _ = certificate_file.read_text("utf-8-sig").partition(_END_OF_CERTIFICATE)
+        context.load_verify_locations(cadata=first + end)
+    except OSError, ValueError, TypeError:
+        return None
+    return context
 
 
 def complaint(response: httpx.Response) -> str:
@@ -193,4 +228,6 @@ def complaint(response: httpx.Response) -> str:
         cause = body.get("error") or body.get("message") or body.get("errorDetails")
     except ValueError, AttributeError:
         cause = None
-    return printable(str(cause or response.text or response.reason_phrase), 1000)
+    is_page = "html" in response.headers.get("content-type", "")
+    text = "a web page; is that a node?" if is_page else response.text
+    return printable(str(cause or text or response.reason_phrase), 1000)

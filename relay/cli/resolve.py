@@ -20,7 +20,7 @@ import msgspec
 import trio
 
 from relay.cli import Failure
-from relay.cli.remote import Remote, add_options
+from relay.cli.remote import Remote, add_options, add_selector
 from relay.flags.evaluation import CompiledFlag, compile_flag
 from relay.flags.flag import Flag, canonical
 from relay.flags.selector import Selector
@@ -51,7 +51,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     add("--out", type=Path, metavar="FILE", help="write here, and print nothing")
     add("--watch", action="store_true", help="keep running, and follow every change")
-    add("--selector", default="", help="only these flags, as in flagSetId=payments")
+    add_selector(parser)
     add_options(parser)
 
 

@@ -73,11 +73,8 @@ def run(arguments: Namespace) -> None:
 
 
 def _fetch(remote: Remote) -> tuple[Any, Roster]:
-    body = remote.json("/v1/fleet")
-    try:
-        return body, msgspec.convert(body, Roster)
-    except msgspec.ValidationError:
-        raise Failure(f"{remote.url}/v1/fleet is not a fleet; is that a relay node?") from None
+    body = remote.json_of(remote.get("/v1/fleet"), Roster)
+    return body, msgspec.convert(body, Roster)
 
 
 def _wait(remote: Remote, blocking: Collection[str], secs: float) -> tuple[Any, Roster]:

@@ -9,10 +9,15 @@ Providers that evaluate in their own process are not counted, so a flag with no 
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import Any, TypedDict
 
 from relay.cli.remote import Remote, add_options
 from relay.cli.text import print_table
+
+
+class _Usage(TypedDict):
+    flags: list[dict[str, Any]]
+    dropped: int
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -21,7 +26,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    usage = Remote(arguments, operator=True).json("/v1/usage")
+    remote = Remote(arguments, operator=True)
+    usage = remote.json_of(remote.get("/v1/usage"), _Usage)
     if arguments.json:
         print(json.dumps(usage, indent=2))
         return

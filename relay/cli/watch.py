@@ -20,7 +20,7 @@ import trio
 from grpclib import GRPCError, Status
 
 from relay.cli import Failure
-from relay.cli.remote import REFUSED, UNREACHABLE, Remote, add_options
+from relay.cli.remote import REFUSED, UNREACHABLE, Remote, add_options, add_selector
 from relay.cli.text import plain
 from relay.net.errors import LinkError
 from relay.net.grpc_client import open_channel
@@ -39,7 +39,7 @@ class _Document(msgspec.Struct):
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("--selector", default="", help="such as flagSetId=payments")
+    add_selector(parser)
     parser.add_argument("--json", action="store_true", help="print a JSON object for each change")
     add_options(parser)
 

@@ -55,6 +55,8 @@ def parse_address(uri: str) -> Address | FileAddress:
             raise BadSetting("a source's URI names no file")
         if not uri.startswith("file:") and re.match(r"[^/]*:/?[^/]*@", uri):
             raise BadSetting(f"a URI with a password needs its scheme; use {_SUPPORTED}")
+        if re.fullmatch(r"[\w.-]+:[0-9]+(/.*)?", uri) and not uri.startswith("file:"):
+            raise BadSetting("HOST:PORT needs its scheme, as in grpc://HOST:PORT")
         return FileAddress(name, Path(name.removeprefix("//")))
     if (scheme := scheme.lower()) not in _SCHEMES:
         named = f"{scheme}://" if re.fullmatch(r"[a-z][a-z0-9+]{0,15}", scheme) else "such"

@@ -1,7 +1,6 @@
 """Putting settings together: the command line beats the environment, which beats the file."""
 
 import codecs
-import difflib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from relay.config.address import FileAddress, parse_address
-from relay.config.errors import BadSetting
+from relay.config.errors import BadSetting, nearest
 from relay.config.flagd import sources_from_flagd
 from relay.config.settings import Settings
 
@@ -165,8 +164,13 @@ def _explain(error: str) -> str:
         paths = [path for path, _ in setting_paths()]
         here = {path[-1] if section else path[0] for path in paths if section in ("", path[0])}
         cause = f"unknown setting {unknown[1]!r}"
-        if nearest := difflib.get_close_matches(unknown[1], here, 1):
-            cause += f"; did you mean {nearest[0]!r}?"
+        if guess := nearest(unknown[1], here):
+            cause += guess
         elif (unknown[1],) in paths:
             cause += "; it belongs at the top of the file, before any [section]"
+    elif cause.startswith("Invalid enum value"):
+        kind = dict(setting_paths()).get(tuple(re.sub(r"\[.*?\]", "", where).split(".")))
+        for each in kind.types if isinstance(kind, inspect.UnionType) else [kind]:
+            if isinstance(each, inspect.LiteralType):
+                cause += f"; choose from {', '.join(map(str, each.values))}"
     return f"{where}: {cause}" if where else cause

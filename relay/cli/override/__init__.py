@@ -9,9 +9,7 @@ It exits with 1 if a replica has not applied the change. If the node's store can
 or no node is running, add --emergency to edit flag.db.
 """
 
-import os
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from relay.cli.override import commands
 from relay.cli.override.arguments import duration, flag_key, unicode, wait_secs, when
@@ -61,19 +59,7 @@ def configure(parser: ArgumentParser) -> None:
             help="the flag set, where several have the key",
         )
         add("--emergency", action="store_true", help="use flag.db, which needs no running node")
-        add(
-            "--config",
-            type=Path,
-            metavar="FILE",
-            default=os.environ.get("RELAY_CONFIG") or None,
-            help="the node's settings, to find it by",
-        )
-        add(
-            "--url",
-            default=os.environ.get("RELAY_URL") or None,
-            help="the node (RELAY_URL, or that of --state-dir or --config, or 127.0.0.1:8015)",
-        )
-        add_options(action, url=False)
+        add_options(action)
 
 
 def run(arguments: Namespace) -> None:

@@ -15,6 +15,8 @@ from relay.cli import Failure
 from relay.cli.override import words
 from relay.cli.override.arguments import combined, value_of
 from relay.cli.override.node import Node
+from relay.cli.remote import REFUSED
+from relay.config.errors import nearest
 from relay.flags.flag import canonical
 from relay.flags.overriding import misfit
 from relay.flags.vespa import BadFlagData, FlagData, Rule
@@ -27,7 +29,7 @@ def set_override(arguments: Namespace) -> None:
     if arguments.emergency:
         _change_the_file(node, arguments, clear=False)
         return
-    data = _flag_data(node, arguments, node.variants(key, force=arguments.force))
+    data = _flag_data(node, arguments, _variants(node, arguments))
     before = _stored(node, key)
     node.put(data, force=arguments.force)
     after = _stored(node, key)
@@ -73,6 +75,17 @@ def _flag_data(node: Node, arguments: Namespace, variants: Mapping[str, Any] | N
     return data
 
 
+def _variants(node: Node, arguments: Namespace) -> Mapping[str, Any] | None:
+    """A slip of the finger is likelier than a flag that no source has, so that comes first."""
+    key, forced = arguments.key, arguments.force
+    variants = node.variants(key, force=forced or arguments.emergency)
+    if variants is None and not forced:
+        where = "" if node.flag_set is None else f" in the set {node.flag_set!r}"
+        guess = nearest(key, node.keys()) or "."
+        raise Failure(f"There is no flag {key!r}{where}{guess} To make one up, add --force.")
+    return variants
+
+
 def _stored(node: Node, key: str) -> list[InForce]:
     return [entry for entry in node.effective(key).overrides if entry.layer == "store"]
 
@@ -100,6 +113,9 @@ def _change_the_file(node: Node, arguments: Namespace, *, clear: bool) -> None:
         watched = Path(node.effective(key).emergency_file)
     except Failure as error:
         silence: str | None = str(error)
+        if error.exit_code == REFUSED and not path.parent.exists():
+            message = f"a node is running, but it has no folder {path.parent}"
+            raise Failure(f"{message}; check --config or --state-dir", exit_code=2) from None
     else:
         silence = None
         if watched.resolve() != path.resolve():
@@ -107,10 +123,7 @@ def _change_the_file(node: Node, arguments: Namespace, *, clear: bool) -> None:
 
     data = None
     if not clear:
-        variants = None if silence else node.variants(key, force=True)
-        if not silence and variants is None and not arguments.force:
-            raise Failure(f"There is no flag {key!r}; use --force to override")
-        data = _flag_data(node, arguments, variants)
+        data = _flag_data(node, arguments, None if silence else _variants(node, arguments))
     with _explaining(path):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with editing_emergency_file(path) as flags:

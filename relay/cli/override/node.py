@@ -6,7 +6,6 @@ import time
 from argparse import Namespace
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -15,14 +14,10 @@ import msgspec
 
 from relay.cli import Failure
 from relay.cli.remote import Remote, complaint
-from relay.config.load import load_settings
 from relay.flags.flag import canonical
 from relay.flags.vespa import FlagData
 from relay.serve.operator import ROOT, USER_HEADER
 from relay.state.delivery import Delivery, InForce
-from relay.storage.folder import default_state_dir
-from relay.storage.overrides import EMERGENCY_FILE, URL_FILE
-from relay.watch import read_file
 
 _LEAST_SKEW_SECS = 2  # A Date header counts whole seconds.
 
@@ -42,23 +37,10 @@ class _Definition(msgspec.Struct):
 
 class Node:
     def __init__(self, arguments: Namespace) -> None:
-        settings = load_settings(arguments.config, os.environ)
-        if arguments.config or not arguments.url:
-            arguments.state_dir = (
-                arguments.state_dir or settings.state_dir or default_state_dir(settings.sync_port)
-            )
-        if not arguments.url:
-            noted = read_file(arguments.state_dir / URL_FILE)
-            usual = f"127.0.0.1:{settings.sync_port}"
-            arguments.url = noted.decode().strip() if isinstance(noted, bytes) else usual
         self._remote = Remote(arguments, operator=True)
-        self._named_file = settings.overrides.file
+        self.emergency_file = self._remote.target.emergency_file
         self.flag_set: str | None = arguments.flag_set
         self._skew = 0.0
-
-    @property
-    def emergency_file(self) -> Path:
-        return self._named_file or self._remote.state_dir / EMERGENCY_FILE
 
     def now(self) -> float:
         """By the node's clock, once it has answered anything."""
@@ -66,10 +48,16 @@ class Node:
 
     def variants(self, key: str, *, force: bool) -> dict[str, Any] | None:
         response = self._request("GET", "defined", key, force=force)
-        return None if response.status_code == 404 else _read(response, _Definition).variants
+        # Vespa's API has two ways to say so, with `force` and without.
+        if response.status_code == 404 or complaint(response).startswith("There is no flag"):
+            return None
+        return self._read(response, _Definition).variants
+
+    def keys(self) -> list[str]:
+        return list(self._read(self._request("GET", "defined", ""), dict[str, _Definition]))
 
     def effective(self, key: str = "") -> Effective:
-        return _read(self._request("GET", "effective", key), Effective)
+        return self._read(self._request("GET", "effective", key), Effective)
 
     def put(self, data: FlagData, *, force: bool) -> None:
         _check(self._request("PUT", "data", data.id, canonical(data), force=force))
@@ -80,7 +68,12 @@ class Node:
     def delivery(self, key: str, wait_secs: float) -> list[Delivery]:
         """This replica's answer, then the others'."""
         response = self._request("GET", "delivery", key, wait=f"{wait_secs:f}")
-        return _read(response, _Deliveries).replicas
+        return self._read(response, _Deliveries).replicas
+
+    def _read[T](self, response: httpx.Response, shape: type[T]) -> T:
+        _check(response)
+        self._remote.json_of(response, shape)
+        return msgspec.json.decode(response.content, type=shape)
 
     def _request(
         self, method: str, resource: str, key: str, body: bytes | None = None, **query: Any
@@ -103,11 +96,3 @@ def _check(response: httpx.Response) -> None:
     if not response.is_success:
         cause = complaint(response)
         raise Failure(cause.replace("?force=true", "--force").replace("flagSetId", "--flag-set"))
-
-
-def _read[T](response: httpx.Response, shape: type[T]) -> T:
-    _check(response)
-    try:
-        return msgspec.json.decode(response.content, type=shape)
-    except ValueError as error:
-        raise Failure(f"the answer is not a relay node's: {error}") from None
