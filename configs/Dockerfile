@@ -11,8 +11,9 @@ FROM python:3.14-slim
 COPY --from=build /opt/relay /opt/relay
 RUN install --directory --owner 10001 --group 10001 --mode 0700 /var/lib/relay
 USER 10001:10001
-# On this address, reads need a key unless --allow-anonymous is given.
-ENV PATH=/opt/relay/bin:$PATH RELAY_LISTEN=0.0.0.0 RELAY_STATE_DIR=/var/lib/relay
+# No RELAY_* is set here, since it would beat a settings file: one that keeps an open node on
+# loopback, for instance. To publish the port, give --listen 0.0.0.0.
+ENV PATH=/opt/relay/bin:$PATH XDG_STATE_HOME=/var/lib
 VOLUME /var/lib/relay
 EXPOSE 8015
 ENTRYPOINT ["relay"]

@@ -1,9 +1,9 @@
 # A region's pair of relays. Build the image from configs/Dockerfile, then make these:
 #
 #   kubectl create secret generic relay-keys --from-file=upstream --from-file=replica
-#   kubectl create secret tls relay-tls --cert tls.crt --key tls.key
+#   kubectl create secret generic relay-tls --from-file=tls.crt --from-file=tls.key --from-file=ca.crt
 #
-# The certificate must name relay and relay-peers, and relay-tls needs its CA as ca.crt.
+# The certificate must name relay and relay-peers, and ca.crt is its CA.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -32,7 +32,7 @@ data:
     # Put in the hashes from `relay client new`. Edits here apply with no restart.
     [[clients]]
     id = "replica"
-    role = "operator"
+    role = "edge"
     key_sha256 = "2222222222222222222222222222222222222222222222222222222222222222"
 
     [[clients]]
@@ -70,8 +70,9 @@ spec:
       containers:
         - name: relay
           image: flag-relay:0.1.0
-          args: [serve, --config, /etc/relay/relay.toml]
           env:
+            - name: RELAY_CONFIG # For `serve`, and for commands run with kubectl exec.
+              value: /etc/relay/relay.toml
             - name: RELAY_NAME
               valueFrom:
                 fieldRef: { fieldPath: metadata.name }
