@@ -20,6 +20,8 @@ from relay.config.errors import nearest
 from relay.flags.overriding import MARKER
 from relay.wire import headers
 
+_SCHEMES = ("http://", "https://", "grpc://", "grpcs://")
+
 
 class _Flag(TypedDict):
     state: str
@@ -38,6 +40,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    if any(key.startswith(_SCHEMES) for key in arguments.keys):  # Not quoted: it may hold a secret.
+        raise Failure("the node goes after --url", exit_code=2)
     remote = Remote(arguments, operator=True)
     response = remote.get("/v1/flags", params={"selector": arguments.selector})
     flags: dict[str, Any] = remote.json_of(response, _Document)["flags"]
