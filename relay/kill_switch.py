@@ -19,7 +19,7 @@ from relay.upstream.peers import Peers
 class KillSwitch:
     def __init__(self, state: NodeState, settings: Settings, state_dir: Path) -> None:
         """Loads the saved overrides. Raises BadSetting."""
-        self._state = state
+        self._state, self._private = state, settings.policy().private
         self._kept = KeptOverrides(state, settings, state_dir)
         self._peers = Peers(state, settings)
 
@@ -35,7 +35,7 @@ class KillSwitch:
         await nursery.start(self._kept.run)
 
     def routes(self, fanout: Fanout) -> list[Route]:
-        kept, for_peers = self._kept, PeerService(self._state, fanout)
+        kept, for_peers = self._kept, PeerService(self._state, fanout, private=self._private)
         api = OperatorApi(
             self._state, kept.store, kept.emergency_file, for_peers, self._peers.confirm
         )

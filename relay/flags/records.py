@@ -8,9 +8,13 @@ from collections.abc import Container
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from relay.flags.flag import canonical
 from relay.flags.vespa import FlagData, OverrideId, describe
+
+SOMEONE = "an operator"
+"""The author of a write, as told to those who may not know."""
 
 _REMEMBERED_WRITES = 16  # More than one override gets between two failovers.
 
@@ -48,11 +52,22 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
         earlier = (self.stamp, *self.earlier)[:_REMEMBERED_WRITES] if self.stamp else ()
         return Record(self.key, self.flag_set, stamp, data, author, earlier)
 
+    def redacted(self) -> Record:
+        """With all that it takes to obey it, but not who wrote it or why."""
+        return replace(self, data=self.data and self.data.without_reason(), author=SOMEONE)
+
     def supersedes(self, held: Record | None) -> bool:
         if held is None or self.stamp != held.stamp:
             return held is None or self.stamp > held.stamp
-        # Two replicas wrote in the same microsecond. Any order will do if both choose it.
-        return canonical(self) > canonical(held)
+        return self._tie_break() > held._tie_break()
+
+    def _tie_break(self) -> tuple[bytes, bool, bytes]:
+        """Any order of two writes in one microsecond will do, if all replicas choose it.
+
+        Of two copies of one write, the whole one beats the redacted one.
+        """
+        whole, redacted = canonical(self), canonical(self.redacted())
+        return redacted, whole != redacted, whole
 
 
 class Layer(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -111,6 +111,9 @@ class FlagData(_Strict, frozen=True, eq=False):
     def override_id(self) -> OverrideId:
         return self.flag_set_id, self.id
 
+    def without_reason(self) -> FlagData:
+        return msgspec.structs.replace(self, reason=None)
+
     def values(self) -> Iterator[Any]:
         return (rule.value for rule in self.rules if rule.value is not None)
 

@@ -24,15 +24,8 @@ from relay.serve.routes import GET, JSON, NOT_CACHED, HttpRoute, Route, http_sta
 from relay.serve.visitor import Visitor
 from relay.state.access import Need
 from relay.state.clients import Grant, Scope
-from relay.state.delivery import (
-    MAX_WAIT_SECS,
-    AskReplicas,
-    Delivery,
-    Inquiry,
-    covered,
-    first_misfit,
-    in_force,
-)
+from relay.state.delivery import MAX_WAIT_SECS, AskReplicas, Delivery, Inquiry
+from relay.state.in_force import first_misfit, in_force
 from relay.state.node import NodeState
 from relay.state.overrides import OperatorStore, StoreUnavailable
 
@@ -186,7 +179,7 @@ class OperatorApi:
             raise _bad("the body and the query name different flag sets")
         flag_set, *aliases = self._identify(asked, key, next(iter(named), None))
         data = replace(data, flag_set_id=flag_set, reason=data.reason or asked.query.get("reason"))
-        if problem := first_misfit(data, covered(self._state.store, data)):
+        if problem := first_misfit(self._state.store, data):
             raise _bad(problem)
         if data.expires_at and data.expires_at.timestamp() <= self._overrides.clock():
             raise _bad("expiresAt has passed, by this node's clock")
@@ -234,6 +227,9 @@ class OperatorApi:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(ask_the_others)
             own = await self._this_replica.delivery(inquiry)
+        whole = {canonical(entry.redacted()): entry for entry in own.in_force}
+        for other in others:
+            other.in_force = [whole.get(canonical(entry), entry) for entry in other.in_force]
         distinct = {other.id or other.name: other for other in others if other.id != own.id}
         return [own, *sorted(distinct.values(), key=lambda other: other.name)]
 

@@ -13,7 +13,8 @@ from relay.serve.routes import GrpcRoute, Route
 from relay.serve.visitor import Visitor
 from relay.state.access import Need
 from relay.state.clients import Scope
-from relay.state.delivery import Below, Delivery, Inquiry, in_force
+from relay.state.delivery import Below, Delivery, Inquiry
+from relay.state.in_force import in_force, may_read_reasons
 from relay.state.node import NodeState
 from relay.state.report import own_report
 from relay.state.roster import roster
@@ -27,8 +28,8 @@ HEARTBEAT_SECS = 0.05, 60
 
 
 class PeerService:
-    def __init__(self, state: NodeState, fanout: Fanout) -> None:
-        self._state, self._fanout = state, fanout
+    def __init__(self, state: NodeState, fanout: Fanout, *, private: bool) -> None:
+        self._state, self._fanout, self._private = state, fanout, private
 
     def routes(self) -> list[Route]:
         return [
@@ -51,28 +52,35 @@ class PeerService:
     async def _follow_store(self, call: Call, first: bytes, visitor: Visitor) -> NoReturn:
         least, most = HEARTBEAT_SECS
         heartbeat_secs = min(most, max(least, parse(v1.FollowStoreRequest, first).heartbeat_secs))
-        table = self._state.store.overrides.stored
-        with table.following() as feed:
-            records = list(table)
+        store = self._state.store
+        stored, emergency = store.overrides.stored, store.overrides.emergency
+        with stored.following() as writes, emergency.following() as edits:
+            records, in_the_file = list(stored), list(emergency)
             while True:
-                self._require_a_replica(visitor)
-                for part in peers.store_parts(records):
+                if not self._admit_a_replica(visitor):
+                    records = [record.redacted() for record in records]
+                clears = [record for record in in_the_file if not record.data]
+                for part in peers.store_parts(records, clears):
                     await call.send(part)
                 await call.send(peers.CAUGHT_UP)
-                records = []
                 with trio.move_on_after(heartbeat_secs):
-                    records = await feed.take()
+                    await store.changed.until(lambda: writes or edits)
+                records, in_the_file = writes.take_nowait(), edits.take_nowait()
 
     async def _confirm(self, call: Call, first: bytes, visitor: Visitor) -> None:
-        self._require_a_replica(visitor)
+        reads_reasons = self._admit_a_replica(visitor)
         inquiry = peers.read_json(parse(v1.ConfirmRequest, first).inquiry, Inquiry)
-        await call.send(bytes(v1.ConfirmResponse(canonical(await self.delivery(inquiry)))))
+        delivery = await self.delivery(inquiry)
+        if not reads_reasons:
+            delivery.in_force = [entry.redacted() for entry in delivery.in_force]
+        await call.send(bytes(v1.ConfirmResponse(canonical(delivery))))
 
-    def _require_a_replica(self, visitor: Visitor) -> None:
-        """Asked before each message, so that nothing goes to a key that has been revoked."""
+    def _admit_a_replica(self, visitor: Visitor) -> bool:
+        """Whether it may read reasons. Asked before each message, as its key may be revoked."""
         grant = self._state.access.authorize(visitor.credential, visitor.need)
         if not grant.scope.sees_all:
             raise GRPCError(Status.PERMISSION_DENIED, "a replica's key must see every flag set")
+        return may_read_reasons(grant, private=self._private)
 
     def _holds(self, inquiry: Inquiry) -> bool:
         stored = self._state.store.overrides.stored

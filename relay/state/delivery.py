@@ -1,15 +1,13 @@
-"""What an operator is told: which overrides are in force, and how far a write has got."""
+"""What an operator is told of overrides, and how replicas ask each other how far one has got."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from relay.flags.flag import Flag
-from relay.flags.overriding import misfit
+from relay.flags.records import SOMEONE
 from relay.flags.vespa import FlagData
-from relay.state.clients import Scope
-from relay.state.store import Store
 
 MAX_WAIT_SECS = 20  # Within the time that the command line allows a request.
 
@@ -24,6 +22,10 @@ class InForce(msgspec.Struct, omit_defaults=True, rename="camel"):
     """Why it has no effect on some flag, if so."""
     made_up: bool = False
     """No source has the flag."""
+
+    def redacted(self) -> InForce:
+        by = SOMEONE if self.layer == "store" else self.by
+        return replace(self, data=self.data.without_reason(), by=by)
 
 
 class Inquiry(msgspec.Struct, rename="camel"):
@@ -68,32 +70,3 @@ class Delivery(msgspec.Struct, rename="camel"):
 
 
 type AskReplicas = Callable[[Inquiry], Awaitable[list[Delivery]]]
-
-
-def covered(store: Store, data: FlagData) -> list[Flag]:
-    """The sources' flags that an override lies on."""
-    flags = store.flags.with_key(data.id).values()
-    return [flag for flag in flags if data.flag_set_id in (None, flag.flag_set)]
-
-
-def first_misfit(data: FlagData, flags: Iterable[Flag]) -> str | None:
-    problems = (misfit(data, flag.definition()["variants"]) for flag in flags)
-    return next(filter(None, problems), None)
-
-
-def in_force(store: Store, scope: Scope, key: str) -> Iterator[InForce]:
-    """The live overrides of a key that `scope` may know of, front first."""
-    overrides, defined = store.overrides, store.flags.with_key(key)
-    layers = (layer for published in overrides.published(key) for layer in published.layers)
-    for layer in sorted(layers, key=lambda layer: (layer.rank, -layer.stamp)):
-        data = layer.data
-        sets = list(defined) if data.flag_set_id is None else [data.flag_set_id]
-        if sets and not any(map(scope.sees, sets)):
-            continue
-        flags = [flag for flag in covered(store, data) if scope.sees(flag.flag_set)]
-        standing = layer.stamp / 1e6, first_misfit(data, flags), not flags
-        if layer.rank > 1 and (inherited := overrides.inherited.get(data.override_id)):
-            yield InForce("inherited", data, inherited.link, *standing)
-        elif record := (overrides.emergency, overrides.stored)[layer.rank].get(data.override_id):
-            name: Literal["emergency", "store"] = "store" if layer.rank else "emergency"
-            yield InForce(name, record.data or data, record.author, *standing)

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import trio
 from msgspec.structs import replace
 
-from relay.state import tree
+from relay.state import report_tree
 from relay.state.clients import Grant
+from relay.state.report_tree import MAX_NAME, Report
 from relay.state.signal import Signal
-from relay.state.tree import MAX_NAME, Report
 
 REMEMBER_SECS = 900  # Long enough for someone who was paged to come and look.
 MAX_DEPARTED = 10_000
@@ -49,7 +49,7 @@ class Child:
 
     def heard(self, applied_revision: int, data: bytes) -> None:
         """Raises ValueError if the report is unreadable."""
-        report, weight = tree.decode(data)
+        report, weight = report_tree.decode(data)
         self.report = replace(report, id=self.report.id, name=self.report.name, teams=None)
         self.reported_at = self.contact_at = trio.current_time()
         self._applied = applied_revision
@@ -65,10 +65,10 @@ class Child:
         """Its last report, aged, with what only its parent can say."""
         lost = self.is_lost(now)
         return replace(
-            tree.aged(self.report, now - self.reported_at, keys=keys),
+            report_tree.aged(self.report, now - self.reported_at, keys=keys),
             synced=not lost and self.synced,
             teams=self._teams,
-            silent_secs=tree.later(0, now - self.contact_at) if lost else None,
+            silent_secs=report_tree.later(0, now - self.contact_at) if lost else None,
         )
 
 
@@ -120,8 +120,8 @@ class Fleet:
         self._set_weight(child, weight)
         while self._weight > MAX_WEIGHT:
             heaviest = max(self, key=lambda each: each.weight)
-            smaller = tree.fitted(heaviest.report, heaviest.weight // 2)
-            heaviest.report, weight = tree.decode(smaller)
+            smaller = report_tree.fitted(heaviest.report, heaviest.weight // 2)
+            heaviest.report, weight = report_tree.decode(smaller)
             self._set_weight(heaviest, weight)
         self._announce()
 

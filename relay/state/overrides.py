@@ -17,7 +17,7 @@ from relay.flags.flag import Flag
 from relay.flags.overriding import made_up, misfit, overridden
 from relay.flags.records import Inherited, Layer, Published, Record
 from relay.flags.vespa import FlagData, OverrideId, describe
-from relay.state.table import Table
+from relay.state.override_table import OverrideTable
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +48,9 @@ class Overrides:
         clock: Callable[[], float] = time.time,
     ) -> None:
         """`on_change` is called at once with the keys whose overrides changed, for any reason."""
-        self.emergency = Table[Record](self._refresh)
-        self.stored = Table[Record](self._refresh)
-        self.inherited = Table[Inherited](self._refresh)
+        self.emergency = OverrideTable[Record](self._refresh)
+        self.stored = OverrideTable[Record](self._refresh)
+        self.inherited = OverrideTable[Inherited](self._refresh)
         self._own = self.emergency, self.stored
         self.clock = clock
         self._on_change = on_change
@@ -84,6 +84,25 @@ class Overrides:
                 change = "overrides" if sent.layers else "has no override of"
                 logger.info("%s now %s %s", link, change, describe(sent.id))
         self.inherited.merge(news)
+
+    def lift(self, clears: Iterable[Record]) -> None:
+        """End what was inherited from a replica's emergency file, now that it is cleared there.
+
+        This node had fallen back on that replica, and its usual parent knows nothing of it.
+        """
+        for clear in clears:
+            held = self.inherited.get(clear.id)
+            if held and any(layer.stamp in clear.earlier for layer in held.published.layers):
+                rest = held.published.without(clear.earlier)
+                stamps = tuple(sorted({clear.stamp, *rest.stamps}, reverse=True))
+                lifted = Inherited(replace(rest, stamps=stamps), held.link, held.serial + 1)
+                logger.info("a peer's emergency file no longer overrides %s", describe(clear.id))
+                self.inherited.merge([lifted])
+
+    def own_record(self, layer: Layer) -> Record | None:
+        """The write behind a layer, with its reason and author. None if it is inherited."""
+        is_own = layer.rank < len(self._own)
+        return self._own[layer.rank].get(layer.data.override_id) if is_own else None
 
     def next_stamp(self, key: str) -> int:
         """A stamp for a write to `key` that beats this node's last, whatever the clock says."""
@@ -165,7 +184,7 @@ class Overrides:
                 if record := table.get((flag_set, key)):
                     stamps.append(record.stamp)
                     if record.data:
-                        data = replace(record.data, reason=None)
+                        data = record.data.without_reason()
                         layers.append(Layer(rank, record.stamp, data, record.deadline))
             if entry := self.inherited.get((flag_set, key)):
                 above = entry.published.without(self._own_writes(entry.id))

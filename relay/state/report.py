@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from relay import __version__
 from relay.state.node import NodeState
-from relay.state.tree import MAX_KEYS, MAX_NAME, MAX_REPORT_BYTES, Report, fitted, later
+from relay.state.report_tree import MAX_KEYS, MAX_NAME, MAX_REPORT_BYTES, Report, fitted, later
 
 
 def standing(state: NodeState) -> object:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from relay.state.tree import Report
+from relay.state.report_tree import Report
 
 
 class Entry(msgspec.Struct, gc=False):

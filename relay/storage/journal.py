@@ -17,8 +17,8 @@ import trio
 
 from relay.flags.flag import canonical
 from relay.flags.vespa import OverrideId
+from relay.state.override_table import Entry, OverrideTable
 from relay.state.problems import Problems
-from relay.state.table import Entry, Table
 from relay.storage.disk import write_atomically
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ class _Header(msgspec.Struct):
 
 
 class Journal[T: Entry]:
-    def __init__(self, path: Path, table: Table[T], kind: type[T], problems: Problems) -> None:
+    def __init__(
+        self, path: Path, table: OverrideTable[T], kind: type[T], problems: Problems
+    ) -> None:
         self.path = path
         self._problems = problems
         self._table = table

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,10 +11,9 @@ import trio
 from relay.config.errors import BadSetting
 from relay.config.settings import Settings, read_secret
 from relay.flags.records import Inherited
-from relay.flags.vespa import FlagData
 from relay.net.peer import join_address
 from relay.state.clients import hash_key, new_key
-from relay.state.delivery import covered, first_misfit
+from relay.state.in_force import first_misfit
 from relay.state.node import NodeState
 from relay.storage.audit import AuditLog
 from relay.storage.disk import write_atomically
@@ -41,8 +41,9 @@ class KeptOverrides:
         audit = AuditLog(state_dir / "audit.log")
         self.store = _open_store(state, settings.overrides.zookeeper, state_dir, audit)
         self.emergency_file = (settings.overrides.file or state_dir / EMERGENCY_FILE).absolute()
+        misfit = partial(first_misfit, state.store)
         self._emergency = EmergencyFile(
-            self.emergency_file, state_dir, overrides, audit, problems, self._misfit
+            self.emergency_file, state_dir, overrides, audit, problems, misfit
         )
         path = state_dir / "overrides-inherited.log"
         self._inherited = Journal(path, overrides.inherited, Inherited, problems)
@@ -61,9 +62,6 @@ class KeptOverrides:
             with suppress(OSError):  # Commands then need --url.
                 await trio.to_thread.run_sync(self._note_the_url)
             task_status.started()
-
-    def _misfit(self, data: FlagData) -> str | None:
-        return first_misfit(data, covered(self._state.store, data))
 
     async def _admit_the_operator(self) -> None:
         access, problems = self._state.access, self._state.problems

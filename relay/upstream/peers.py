@@ -56,6 +56,7 @@ class Peers:
         self._addresses = [_grpc_address(uri) for uri in settings.overrides.peers]
         self._found: dict[Address, dict[str, _Replica]] = {}
         self._progress = Signal()
+        self._shares_the_store = not settings.overrides.zookeeper
         if self._addresses:
             first, *rest = settings.overrides.peers
             self._credentials = Credentials(
@@ -129,11 +130,8 @@ class Peers:
                 for ip in found.keys() - ips:
                     found.pop(ip).scope.cancel()
                 for ip in ips - found.keys():
-                    found[ip] = _Replica(
-                        address, ip, asked=bool(self._settings.overrides.zookeeper)
-                    )
-                    if not found[ip].asked:  # With ZooKeeper, peers only confirm.
-                        nursery.start_soon(self._keep_following, found[ip])
+                    found[ip] = _Replica(address, ip, asked=not self._shares_the_store)
+                    nursery.start_soon(self._keep_following, found[ip])
                 self._progress.fire()
                 await trio.sleep(LOOK_UP_SECS)
 
@@ -151,7 +149,8 @@ class Peers:
                 try:
                     await self._follow(replica, caught_up)
                 except* _FAILURES as errors:
-                    outcome = "overrides written there do not arrive here"
+                    missed = "overrides written" if self._shares_the_store else "clears of flag.db"
+                    outcome = f"{missed} there do not arrive here"
                     problems.report(subject, "peer", self._cause(errors), outcome=outcome)
                 replica.asked = True
                 self._progress.fire()
@@ -159,20 +158,24 @@ class Peers:
         problems.clear(subject)
 
     async def _follow(self, replica: _Replica, caught_up: Callable[[], None]) -> NoReturn:
-        settings, stored = self._settings, self._state.store.overrides.stored
+        settings, overrides = self._settings, self._state.store.overrides
         request = bytes(v1.FollowStoreRequest(settings.heartbeat_secs))
         async with self._call(replica, peers.FOLLOW_STORE, request) as call:
             while True:
                 with trio.fail_after(settings.heartbeat_secs + settings.answer_secs):
                     part = parse(v1.StorePart, await _next_message(call))
-                records = peers.read_json(part.records or b"[]", list[Record])
-                for record in filter(stored.is_news, records):
-                    action = "set" if record.data else "clear"
-                    what = describe(record.id)
-                    log.info("override %s of %s by %r, from a peer", action, what, record.author)
-                stored.merge(records)
+                if self._shares_the_store:
+                    self._merge(peers.read_records(part.records))
+                overrides.lift(peers.read_records(part.emergency_clears))
                 if part.caught_up:
                     caught_up()
+
+    def _merge(self, records: list[Record]) -> None:
+        stored = self._state.store.overrides.stored
+        for record in filter(stored.is_news, records):
+            action, what = "set" if record.data else "clear", describe(record.id)
+            log.info("override %s of %s by %r, from a peer", action, what, record.author)
+        stored.merge(records)
 
     @asynccontextmanager
     async def _call(

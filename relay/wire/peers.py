@@ -19,9 +19,15 @@ MAX_PART_BYTES = (_RECORDS_PER_PART + 1) << 20  # A record came in a request bod
 CAUGHT_UP = bytes(v1.StorePart(caught_up=True))
 
 
-def store_parts(records: Iterable[Record]) -> Iterator[bytes]:
+def store_parts(records: Iterable[Record], emergency_clears: Iterable[Record]) -> Iterator[bytes]:
     for batch in itertools.batched(records, _RECORDS_PER_PART, strict=False):
         yield bytes(v1.StorePart(records=canonical(batch)))
+    for batch in itertools.batched(emergency_clears, _RECORDS_PER_PART, strict=False):
+        yield bytes(v1.StorePart(emergency_clears=canonical(batch)))
+
+
+def read_records(json: bytes) -> list[Record]:
+    return read_json(json, list[Record]) if json else []
 
 
 def read_json[T](json: bytes, shape: type[T]) -> T:

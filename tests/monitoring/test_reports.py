@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from relay.config.load import load_settings
 from relay.node import new_state
-from relay.state import fleet, tree
+from relay.state import fleet, report_tree
 from relay.state.clients import Grant, Scope
 from relay.state.freshness import Freshness
 from relay.state.report import own_report, report_for_parent, standing
+from relay.state.report_tree import Report
 from relay.state.roster import roster
-from relay.state.tree import Report
 from tests.monitoring.support import edges
 from tests.support.nodes import ROOT
 
@@ -111,7 +111,7 @@ async def test_ten_thousand_ordinary_edges_fit_in_one_report():
             )
         data = report_for_parent(relay)
     assert len(data) < 1 << 20
-    assert len(tree.decode(data)[0].children) == 10_000
+    assert len(report_tree.decode(data)[0].children) == 10_000
 
 
 async def test_what_does_not_fit_is_counted_and_trouble_is_kept():
@@ -120,9 +120,9 @@ async def test_what_does_not_fit_is_counted_and_trouble_is_kept():
         tell(a, children=crowd)
         tell(b, children=[*crowd, {"name": "ill", "state": "local", "synced": True}])
         data = report_for_parent(relay)
-    report = tree.decode(data)[0]
+    report = report_tree.decode(data)[0]
     shown = roster(report, None)
-    assert len(data) <= tree.MAX_REPORT_BYTES
+    assert len(data) <= report_tree.MAX_REPORT_BYTES
     assert size(report) == len(shown.nodes) + shown.unlisted == 8_004
     assert shown.unlisted and not shown.unlisted_unwell
     assert "ill" in [entry.name for entry in shown.nodes]
@@ -137,20 +137,20 @@ async def test_large_reports_make_room_for_small_ones():
             tell(stack.enter_context(join(top, f"large-{number}")), children=edges(9_000))
         assert len(small.report.children) == 50
         held = sum(len(child.report.children) for child in top.fleet)
-        assert held <= fleet.MAX_WEIGHT // tree.NODE_BYTES
+        assert held <= fleet.MAX_WEIGHT // report_tree.NODE_BYTES
         assert size(own_report(top)) == 1 + 6 + 50 + 5 * 9_000
 
 
 async def test_no_report_that_we_accept_makes_our_own_unacceptable(autojump_clock):
-    most = tree.MAX_NUMBER
+    most = report_tree.MAX_NUMBER
     deepest = {"age_secs": most, "silent_secs": most, "unlisted": most, "unlisted_unwell": most}
-    for _ in range(tree.MAX_DEPTH):
+    for _ in range(report_tree.MAX_DEPTH):
         deepest = {"age_secs": most, "unlisted": most, "children": [deepest]}
     relay = node("r" * 200)
     with join(relay, "\0" * 5_000) as child:
         tell(child, **deepest)
         await trio.sleep(10)
-        assert tree.decode(report_for_parent(relay))[0].name == "r" * tree.MAX_NAME
+        assert report_tree.decode(report_for_parent(relay))[0].name == "r" * report_tree.MAX_NAME
 
 
 async def test_one_upstream_is_not_told_the_keys_of_anothers_flags():
@@ -174,11 +174,11 @@ async def test_one_upstream_is_not_told_the_keys_of_anothers_flags():
 )
 def test_a_report_past_the_limits_is_refused(report):
     with pytest.raises(ValueError):
-        tree.decode(json.dumps(report).encode())
+        report_tree.decode(json.dumps(report).encode())
 
 
 def test_a_stored_report_is_still_read_and_unknown_members_are_ignored():
-    report, _ = tree.decode((ROOT / "tests/monitoring/samples/report-1.json").read_bytes())
+    report, _ = report_tree.decode((ROOT / "tests/monitoring/samples/report-1.json").read_bytes())
     assert [(e.name, e.config_age_secs, e.conditions) for e in roster(report, None).nodes] == [
         ("relay", 0, ["overridden"]),
         ("behind", 13, ["stale", "lagging"]),
@@ -198,6 +198,6 @@ def reports(children):
     st.integers(0, 3_000),
 )
 def test_fitting_loses_count_of_no_node_and_of_no_trouble(report, room):
-    fitted, weight = tree.decode(tree.fitted(report, room))
+    fitted, weight = report_tree.decode(report_tree.fitted(report, room))
     assert weight <= room or not fitted.children
     assert (size(fitted), unwell(fitted)) == (size(report), unwell(report))

@@ -8,7 +8,7 @@ import pytest
 
 from relay.config.errors import BadSetting
 from relay.state.clients import hash_key
-from tests.support.nodes import eventually, flag, in_set, write_flags
+from tests.support.nodes import eventually, flag, free_port, in_set, write_flags
 from tests.support.overrides import Operator, in_secs, until_value, value_at
 
 KILL = {"id": "checkout", "rules": [{"value": False}]}
@@ -190,3 +190,17 @@ async def test_without_zookeeper_writes_point_to_flag_db_which_works(nodes, flag
     revived = {"flags": [{"id": "checkout", "rules": [{"value": True}]}]}
     (relay.state_dir / "flag.db").write_text(json.dumps(revived))
     await until_value(relay, True)
+
+
+async def test_before_there_are_flags_a_team_is_not_told_of_overrides_of_every_set(nodes):
+    node = await nodes.start(
+        f"grpc://127.0.0.1:{free_port()}",
+        teams={"a": {"flag_sets": ["a"]}},
+        clients=[
+            {"id": "a", "role": "operator", "team": "a", "key_sha256": hash_key("a")},
+            {"id": "all", "role": "operator", "key_sha256": hash_key("all")},
+        ],
+    )
+    await Operator(node, "all").set(False, "another-teams", force="true")
+    for key, count in ("a", 0), ("all", 1):
+        assert len((await Operator(node, key).get("effective")).json()["overrides"]) == count

@@ -12,7 +12,7 @@ from relay.flags.selector import Selector
 from relay.flags.vespa import BadFlagData, parse_flag_data
 from relay.serve.fleet.flags import overrides_in_force
 from relay.state.clients import Scope
-from relay.state.delivery import in_force
+from relay.state.in_force import in_force
 from relay.state.source import Source
 from relay.state.store import Store
 from relay.state.view import Lens

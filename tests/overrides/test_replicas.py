@@ -9,7 +9,11 @@ import trio
 import trustme
 
 from relay.state.clients import hash_key
+from relay.wire import peers
+from relay.wire.generated.relay import v1
+from tests.support.backend import FakeBackend
 from tests.support.forwarder import Forwarder
+from tests.support.grpc_clients import Grpcio
 from tests.support.nodes import eventually, flag, free_port, write_flags
 from tests.support.overrides import Operator, in_secs, until_value, value_at
 
@@ -119,8 +123,8 @@ async def test_peers_use_tls_and_a_key_that_sees_every_set(nodes, flag_file, tmp
     await Operator(one).set(False)
 
     (secret := tmp_path / "secret").write_text("team-key")
-    peers = {"peers": [one.uri], "ca_file": str(ca), "client_secret_file": str(secret)}
-    other = await nodes.start(flag_file, overrides=peers)
+    settings = {"peers": [one.uri], "ca_file": str(ca), "client_secret_file": str(secret)}
+    other = await nodes.start(flag_file, overrides=settings)
     problems = other.state.problems.by_subject
     await eventually(lambda: "must see every flag set" in str(problems))
     assert await value_at(other) is True
@@ -183,3 +187,90 @@ async def test_a_mistyped_flag_db_lifts_no_kill_at_a_restart_in_an_outage(nodes,
     await relay.start()
     assert await value_at(relay) is False
     assert "takes BOOLEAN" in relay.state.problems.by_subject["emergency file"].message
+
+
+KILL = '{"flags": [{"id": "checkout", "rules": [{"value": false}], "reason": "breach"}]}'
+CLIENTS = [
+    {"id": role, "role": role, "key_sha256": hash_key(role)} for role in ("edge", "operator")
+]
+
+
+@pytest.mark.parametrize("layer", ["store", "flag.db"])
+async def test_a_kill_inherited_from_a_peer_ends_with_its_clear_there(nodes, nursery, layer):
+    """The backend is no relay, so it will never send a newer write."""
+    async with FakeBackend({"checkout": flag()}) as backend:
+        ports = free_port(), free_port()
+        uris = [f"grpc://127.0.0.1:{port}" for port in ports]
+        links = [await Forwarder(backend.port).start(nursery) for _ in ports]
+        replicas = [
+            await nodes.start(
+                {"uri": link.uri, "fallback_uris": [fallback]},
+                sync_port=port,
+                overrides={"peers": uris},
+            )
+            for link, fallback, port in zip(links, reversed(uris), ports, strict=True)
+        ]
+        edges = [await (await nodes.start(each)).until_ready() for each in replicas]
+
+        for writer, cut_off in zip(replicas, reversed(links), strict=True):
+            children = writer.state.fleet.children
+            cut_off.cut()
+            await eventually(lambda children=children: len(children) == 2)
+            if layer == "store":
+                await Operator(writer).set(False)
+            else:
+                (writer.state_dir / "flag.db").write_text(KILL)
+            for edge in edges:
+                await until_value(edge, False)
+            cut_off.heal()
+            await eventually(lambda children=children: len(children) == 1)
+            assert [await value_at(each) for each in replicas] == [False, False]
+
+            if layer == "store":
+                await Operator(writer).clear()
+            else:
+                (writer.state_dir / "flag.db").unlink()
+            for node in *replicas, *edges:
+                await until_value(node, True)
+
+
+@pytest.mark.parametrize("key", ["", "edge", "operator"])
+async def test_only_an_operator_is_told_reasons_and_authors(nodes, flag_file, key):
+    source = {"uri": (await nodes.start(flag_file)).uri, "client_secret": "so-it-is-not-private"}
+    node = await (await nodes.start(source, clients=CLIENTS, allow_anonymous=True)).until_ready()
+    await Operator(node, "operator").request(
+        "PUT",
+        "data/checkout?reason=breach",
+        json={"id": "checkout", "rules": [{"value": False}]},
+        headers={"Relay-User": "ana"},
+    )
+    (node.state_dir / "flag.db").write_text(KILL)
+    await eventually(lambda: any(node.state.store.overrides.emergency))
+
+    inquiry = b'{"key": "checkout", "stamps": [], "flagSets": null, "teams": null, "waitSecs": 0}'
+    async with Grpcio(node, metadata={"x-api-key": key} if key else {}) as client:
+        for path, request in (peers.FOLLOW_STORE, b""), (peers.CONFIRM, v1.ConfirmRequest(inquiry)):
+            async with client.call(path, bytes(request)) as call:
+                told = await call.receive()
+            assert b'"value":false' in told
+            assert (b"breach" in told, b"ana" in told) == (key == "operator",) * 2
+
+
+async def test_replicas_with_an_edge_key_keep_their_own_reasons(nodes, flag_file, tmp_path):
+    (secret := tmp_path / "secret").write_text("edge")
+    ports = free_port(), free_port()
+    uris = [f"grpc://127.0.0.1:{port}" for port in ports]
+    overrides = {"peers": uris, "client_secret_file": str(secret)}
+    one, other = [
+        await nodes.start(flag_file, sync_port=port, overrides=overrides, clients=CLIENTS)
+        for port in ports
+    ]
+    await one.until_ready()
+    await Operator(one, "operator").set(False, reason="breach")
+    replicas = (await Operator(one, "operator").get("delivery/checkout?wait=20")).json()["replicas"]
+    assert [each["inForce"][0]["data"]["reason"] for each in replicas] == ["breach"] * 2
+
+    [whole], [copy] = one.state.store.overrides.stored, other.state.store.overrides.stored
+    assert copy == whole.redacted() != whole
+    assert whole.supersedes(copy)
+    assert not copy.supersedes(whole)

@@ -17,6 +17,7 @@ from relay.serve.routes import GET, NOT_CACHED, HttpRoute, OpenHttpRoute, Route,
 from relay.serve.streams import Streams
 from relay.serve.visitor import Visitor, credential_of
 from relay.state.access import Need
+from relay.state.in_force import may_read_reasons
 from relay.state.node import NodeState
 from relay.state.report import own_report, standing
 from relay.state.roster import roster
@@ -59,7 +60,6 @@ class _Hello(msgspec.Struct):
 
 class FleetEndpoints:
     def __init__(self, state: NodeState, streams: Streams, *, private: bool) -> None:
-        """On a `private` node, a caller with no key is on this host, and may read reasons."""
         self._state, self._streams, self._private = state, streams, private
         self._turn = trio.Lock()
         self._rest_until = -float("inf")
@@ -113,7 +113,7 @@ class FleetEndpoints:
         async with self._turn:
             await trio.sleep_until(self._rest_until)
             started = time.thread_time()
-            reasons = self._private or grant.role == "operator"
+            reasons = may_read_reasons(grant, private=self._private)
             described = msgspec.structs.asdict(roster(own_report(state), grant.teams))
             described["overrides"] = overrides_in_force(
                 state.store.overrides, view, reasons=reasons

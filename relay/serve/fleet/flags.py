@@ -2,22 +2,22 @@
 
 import heapq
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from itertools import batched
 from typing import Any
 
 import trio
 
-from relay.flags.flag import Flag, FlagId, canonical
+from relay.flags.flag import Flag, canonical
 from relay.flags.records import Published
+from relay.serve.uses import ITEMS_PER_TURN, UNUSED, Use, uses_by_flag
 from relay.state.node import NodeState
 from relay.state.overrides import Overrides
 from relay.state.view import View
 
 MAX_ROWS = 200  # For more, people search.
 MAX_TEXT = 200
-ITEMS_PER_TURN = 2000  # A few milliseconds.
 
 _PLACES = ("emergency_file", "store")
 
@@ -30,27 +30,19 @@ def overrides_in_force(overrides: Overrides, view: View, *, reasons: bool) -> li
 
 
 def _override(overrides: Overrides, published: Published, reasons: bool) -> dict[str, Any]:
-    front, reason = published.layers[0], None
-    if is_ours := front.rank < len(_PLACES):
-        record = (overrides.emergency, overrides.stored)[front.rank].get(published.id)
-        reason = record.data.reason if reasons and record and record.data else None
+    front = published.layers[0]
+    record = overrides.own_record(front)
+    reason = record.data.reason if reasons and record and record.data else None
     values = dict.fromkeys(canonical(value).decode() for value in front.data.values())
     return {
         "key": published.key,
         "flag_set": published.flag_set,
         "values": ", ".join(values)[:MAX_TEXT],
         "conditional": bool(front.data.rules and front.data.rules[0].conditions),
-        "set_in": _PLACES[front.rank] if is_ours else "parent",
+        "set_in": _PLACES[front.rank] if record else "parent",
         "reason": reason and reason[:MAX_TEXT],
         "expires_in_secs": front.deadline and math.ceil(front.deadline - overrides.clock()),
     }
-
-
-class _Use:
-    def __init__(self) -> None:
-        self.variants = Counter[str]()
-        self.times = 0
-        self.age_secs = math.inf
 
 
 ORDERS: dict[str, Callable[[int], int]] = {
@@ -62,17 +54,10 @@ ORDERS: dict[str, Callable[[int], int]] = {
 
 async def flag_list(state: NodeState, view: View, search: str, order: str) -> dict[str, Any]:
     """The first flags whose key or set has `search` in it. It takes turns with the node's work."""
-    uses, unused = defaultdict[FlagId, _Use](_Use), _Use()
-    for entries in batched(list(state.usage.totals), ITEMS_PER_TURN, strict=False):
-        for answer, times, age_secs in entries:
-            use = uses[answer.flag_set, answer.key]
-            use.variants[answer.variant] += times
-            use.times += times
-            use.age_secs = min(use.age_secs, age_secs)
-        await trio.lowlevel.checkpoint()
+    uses = await uses_by_flag(state.usage.totals)
 
     def place(flag: Flag) -> tuple[int, str, str]:
-        return ORDERS[order](uses.get(flag.id, unused).times), flag.key, flag.flag_set
+        return ORDERS[order](uses.get(flag.id, UNUSED).times), flag.key, flag.flag_set
 
     flags, search, matching = list(view), search.casefold(), 0
     first: list[Flag] = []
@@ -84,12 +69,14 @@ async def flag_list(state: NodeState, view: View, search: str, order: str) -> di
     return {
         "total": len(flags),
         "matching": matching,
-        "flags": [_flag(state, flag, uses.get(flag.id, unused)) for flag in first],
+        "flags": [_flag(state, flag, uses.get(flag.id, UNUSED)) for flag in first],
     }
 
 
-def _flag(state: NodeState, flag: Flag, use: _Use) -> dict[str, Any]:
-    definition = flag.definition()
+def _flag(state: NodeState, flag: Flag, use: Use) -> dict[str, Any]:
+    definition, variants = flag.definition(), Counter[str]()
+    for entry in use.entries:
+        variants[entry.answer.variant] += entry.times
     return {
         "key": flag.key,
         "flag_set": flag.flag_set,
@@ -98,6 +85,6 @@ def _flag(state: NodeState, flag: Flag, use: _Use) -> dict[str, Any]:
         "targeted": bool(definition.get("targeting")),
         "overridden": bool(state.store.overrides.layers(flag.flag_set, flag.key)),
         "evaluations": use.times,
-        "variants": dict(use.variants.most_common(MAX_ROWS)),
-        "last_evaluated_secs": math.ceil(use.age_secs) if use.times else None,
+        "variants": dict(variants.most_common(MAX_ROWS)),
+        "last_evaluated_secs": None if use.age_secs is None else math.ceil(use.age_secs),
     }

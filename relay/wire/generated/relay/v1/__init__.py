@@ -267,5 +267,11 @@ class StorePart(betterproto2.Message):
     Set once the follower has been sent all that the store held when the stream began.
     """
 
+    emergency_clears: "bytes" = betterproto2.field(3, betterproto2.TYPE_BYTES)
+    """
+    JSON: what has been cleared from this replica's emergency file. A follower that once fell back
+    on this replica may have inherited those overrides, and no other parent will end them.
+    """
+
 
 default_message_pool.register_message("relay.v1", "StorePart", StorePart)

@@ -23,6 +23,9 @@ class Feed[T: Entry]:
         self._pending: dict[OverrideId, T] = {}
         self._arrived = trio.Event()
 
+    def __bool__(self) -> bool:
+        return bool(self._pending)
+
     def put(self, entry: T) -> None:
         self._pending[entry.id] = entry
         self._arrived.set()
@@ -36,7 +39,7 @@ class Feed[T: Entry]:
         return self.take_nowait()
 
 
-class Table[T: Entry]:
+class OverrideTable[T: Entry]:
     """The newest entry for each override, clears included."""
 
     def __init__(self, on_change: Callable[[Collection[str]], None]) -> None:
