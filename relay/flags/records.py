@@ -122,6 +122,9 @@ class Inherited(msgspec.Struct, frozen=True):
     def id(self) -> OverrideId:
         return self.published.id
 
+    def amended(self, published: Published) -> Inherited:
+        return Inherited(published, self.link, self.serial + 1)
+
     def supersedes(self, held: Inherited | None) -> bool:
         return held is None or self.serial > held.serial
 

@@ -76,11 +76,9 @@ class Overrides:
         """Merge what a parent sent. All parents share one table, so any can clear any kill."""
         news = []
         for sent in records:
-            held, echoes = self.inherited.get(sent.id), self._own_writes(sent.id)
-            if sent.without(echoes).stamps > (
-                held.published.without(echoes).stamps if held else ()
-            ):
-                news.append(Inherited(sent.without(echoes), link, held.serial + 1 if held else 1))
+            held, theirs = self.inherited.get(sent.id), self._without_echoes(sent)
+            if theirs.stamps > (held.published.stamps if held else ()):
+                news.append(Inherited(theirs, link, held.serial + 1 if held else 1))
                 change = "overrides" if sent.layers else "has no override of"
                 logger.info("%s now %s %s", link, change, describe(sent.id))
         self.inherited.merge(news)
@@ -95,9 +93,8 @@ class Overrides:
             if held and any(layer.stamp in clear.earlier for layer in held.published.layers):
                 rest = held.published.without(clear.earlier)
                 stamps = tuple(sorted({clear.stamp, *rest.stamps}, reverse=True))
-                lifted = Inherited(replace(rest, stamps=stamps), held.link, held.serial + 1)
                 logger.info("a peer's emergency file no longer overrides %s", describe(clear.id))
-                self.inherited.merge([lifted])
+                self.inherited.merge([held.amended(replace(rest, stamps=stamps))])
 
     def own_record(self, layer: Layer) -> Record | None:
         """The write behind a layer, with its reason and author. None if it is inherited."""
@@ -162,6 +159,15 @@ class Overrides:
                 yield new
 
     def _refresh(self, keys: Collection[str]) -> None:
+        # An echo can arrive before its write. Drop it for good, while the write is remembered.
+        self.inherited.merge(
+            [
+                entry.amended(theirs)
+                for key in keys
+                for entry in self.inherited.with_key(key)
+                if (theirs := self._without_echoes(entry.published)) != entry.published
+            ]
+        )
         for key in keys:
             before, after = self.published(key), tuple(self._stacks(key))
             self._published[key] = after
@@ -187,7 +193,7 @@ class Overrides:
                         data = record.data.without_reason()
                         layers.append(Layer(rank, record.stamp, data, record.deadline))
             if entry := self.inherited.get((flag_set, key)):
-                above = entry.published.without(self._own_writes(entry.id))
+                above = entry.published
                 stamps += above.stamps
                 layers += (
                     replace(layer, rank=layer.rank + len(self._own)) for layer in above.layers
@@ -195,13 +201,13 @@ class Overrides:
             live = tuple(layer for layer in layers if not self._is_past(layer.deadline))
             yield Published(key, flag_set, tuple(sorted(stamps, reverse=True)), live)
 
-    def _own_writes(self, override_id: OverrideId) -> set[int]:
+    def _without_echoes(self, sent: Published) -> Published:
         """Replicas that fall back on each other hear their own writes from above.
 
         Those must not count as inherited, or no clear at this level could end them.
         """
-        records = filter(None, (table.get(override_id) for table in self._own))
-        return {stamp for record in records for stamp in (record.stamp, *record.earlier)}
+        records = filter(None, (table.get(sent.id) for table in self._own))
+        return sent.without({stamp for each in records for stamp in (each.stamp, *each.earlier)})
 
     def _is_past(self, deadline: float | None) -> bool:
         return deadline is not None and deadline <= self.clock()

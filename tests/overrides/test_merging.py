@@ -111,6 +111,16 @@ def test_a_replicas_echo_of_a_newer_clear_does_not_hide_the_origins_kill():
     assert front_value(other) is False
 
 
+def test_an_echo_that_came_before_its_write_does_not_return_after_many_more():
+    one, other = node(), node()
+    write(one, False)
+    connect(one, other)
+    for value in [False, None] * 20:
+        write(one, value)
+        other.stored.merge(one.stored)
+        assert front_value(other) is value
+
+
 def test_a_reason_does_not_travel():
     write(relay := node(), False, reason="breach")
     assert b"breach" not in encode_overrides(relay.published("checkout"))
