@@ -10,6 +10,7 @@ It stops at the first broken promise, exits with 1, and keeps the nodes' logs an
 
 import argparse
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -31,6 +32,8 @@ def main() -> int:
     parser.add_argument("--plant", choices=BUGS)
     arguments = parser.parse_args()
 
+    # As for Ctrl-C, so that the nodes are stopped too.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     sys.stdout.reconfigure(line_buffering=True)
     folder, status = Path(tempfile.mkdtemp(prefix="relay-drill-")), 0
     drill, count = (kills, arguments.kills) if arguments.kills else (storm, arguments.faults)
