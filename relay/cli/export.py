@@ -30,7 +30,7 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help="the node, as HOST:PORT or a URL")
     add("--key", type=Path, metavar="FILE", required=True, help="from 'relay keygen'")
-    add("--out", type=Path, metavar="FILE", required=True, help="replaced atomically")
+    add("--out", type=Path, metavar="FILE", required=True, help="new, or an older export")
     add_options(parser, url=False)
 
 

@@ -33,7 +33,6 @@ UNREACHABLE, REFUSED = 3, 4
 
 TIMEOUT_SECS = 30
 
-_HOW_TO_GIVE_A_KEY = "here, set RELAY_API_KEY, or on the node's host give --config or --state-dir"
 _END_OF_CERTIFICATE = "-----END CERTIFICATE-----"
 
 
@@ -104,7 +103,9 @@ class Remote:
         except (httpx.HTTPError, ssl.SSLError) as error:
             raise Failure(f"cannot reach {self.url}: {explain(error)}", UNREACHABLE) from None
         if response.status_code in (401, 403):
-            hint = "" if self.key else f"; {_HOW_TO_GIVE_A_KEY}"
+            hint = "" if self.key else "; here, set RELAY_API_KEY or --api-key-file"
+            if hint and not (self._arguments.config or self._arguments.state_dir):
+                hint += ", or on the node's host give --config or --state-dir"
             raise Failure(f"{self.url} refused: {complaint(response)}{hint}", REFUSED)
         if response.is_error and "json" not in response.headers.get("content-type", ""):
             # A node's refusals are JSON. This is a proxy's, another server's, or a TLS port's.
@@ -175,7 +176,7 @@ class Remote:
                     )
                 await trio.sleep(0.01)
             return
-        raise Failure(f"{self.place} has sent no flags in {TIMEOUT_SECS} s; is it ready?")
+        raise Failure(f"{self.place} has sent no flags in {TIMEOUT_SECS} s", UNREACHABLE)
 
     def _find_key(self, operator: bool) -> str | None:
         if self._arguments.api_key_file:
