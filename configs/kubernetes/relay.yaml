@@ -32,7 +32,7 @@ data:
     # Put in the hashes from `relay client new`. Edits here apply with no restart.
     [[clients]]
     id = "replica"
-    role = "edge"
+    role = "operator"
     key_sha256 = "2222222222222222222222222222222222222222222222222222222222222222"
 
     [[clients]]
