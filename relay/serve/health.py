@@ -1,5 +1,6 @@
 """Probes: alive, ready, and for people, why not. They are open to all and hold no flag data."""
 
+import math
 from typing import Any
 
 import trio
@@ -17,8 +18,6 @@ from relay.state.source import Source
 from relay.wire.generated.grpc.health.v1 import HealthCheckRequest, HealthCheckResponse
 from relay.wire.generated.grpc.health.v1 import HealthCheckResponseServingStatus as Serving
 from relay.wire.protobuf import parse_opening
-
-WATCH_SECS = 0.5  # Readiness also changes with the clock, when flags grow too old.
 
 _SERVICES = {
     "",
@@ -113,9 +112,16 @@ class Health:
             if (status := self._status(service)) is not told:
                 await call.send(bytes(HealthCheckResponse(told := status)))
                 continue
-            with trio.move_on_after(WATCH_SECS):
+            with trio.move_on_at(self._too_old_at() if told is Serving.SERVING else math.inf):
                 await self._state.store.changed.wait()
         raise GRPCError(Status.UNAVAILABLE, "this node is shutting down")
+
+    def _too_old_at(self) -> float:
+        """When the clock alone will end readiness. Anyone may watch, so no watcher may poll."""
+        freshness, limit = self._state.store.freshness, self._state.ready_max_age_secs
+        if freshness is None or freshness.stale_since is None or limit is None:
+            return math.inf
+        return freshness.stale_since + limit + 0.01  # At the limit itself it is still ready.
 
     def _status(self, service: str) -> Serving:
         if service not in _SERVICES:
