@@ -1,6 +1,6 @@
 """A collection of flags that can be searched by key and by flag set, and changed in place."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from relay.flags.flag import Flag, FlagId, digest
@@ -9,8 +9,8 @@ from relay.flags.flag import Flag, FlagId, digest
 class FlagTable(Mapping[FlagId, Flag]):
     def __init__(self) -> None:
         self._by_key: dict[str, dict[str, Flag]] = {}
-        self._keys_by_set: dict[str, set[str]] = {}
-        self._sources = Counter[str]()
+        self._keys_by_set = defaultdict[str, set[str]](set)
+        self._sources = defaultdict[str, int](int)
         self._count = 0
         self._fingerprints = 0
 
@@ -67,7 +67,7 @@ class FlagTable(Mapping[FlagId, Flag]):
             self._fingerprints += flag.fingerprint
             self._sources[flag.source] += 1
             if not old:
-                self._keys_by_set.setdefault(flag_set, set()).add(key)
+                self._keys_by_set[flag_set].add(key)
         elif old:
             self._keys_by_set[flag_set].remove(key)
             if not self._keys_by_set[flag_set]:

@@ -5,6 +5,7 @@ position is one number, and "what is new since?" is a comparison.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -85,16 +86,16 @@ class Store:
     def commit(self, source: Source, changes: Changes) -> None:
         """Apply changes to a source's flags as one update, with whatever else was set on it."""
         self.version += 1
-        touched: list[Flag] = []
+        touched: list[Flag | None] = []
         for flag_id, flag in changes.items():
             old = source.flags.put(flag_id, flag)
-            touched += filter(None, (old, flag))
+            touched += (old, flag)
             if self.flags is not source.flags:
                 found = (each.flags.find(flag_id) for each in reversed(self.sources))
                 winner = next(filter(None, found), None)
-                touched += filter(None, (self.flags.put(flag_id, winner), winner))
-        if touched:
-            self._refresh_views(touched)
+                touched += (self.flags.put(flag_id, winner), winner)
+        if flags := list(filter(None, touched)):
+            self._refresh_views(flags)
         self._restate()
 
     def announce(self) -> int:
@@ -156,9 +157,11 @@ class Store:
         self._modified_at = time.time()
         if len(touched) > 2 * MIN_LOG:
             self._forget_idle_views(keep=0)  # Making one again, if it is wanted, costs no more.
-        by_set: dict[str, set[str]] = {}
+        if not self._views:
+            return
+        by_set = defaultdict[str, set[str]](set)
         for flag in touched:
-            by_set.setdefault(flag.flag_set, set()).add(flag.key)
+            by_set[flag.flag_set].add(flag.key)
         every_key = set[str]().union(*by_set.values())
         sources = {None, *(flag.source for flag in touched)}
         # An override can make a flag up in any view, depending on whether any set has its key.
