@@ -254,7 +254,10 @@ async def test_descriptors_run_out_and_an_edit_waits_for_them(capped):
         for _ in range(100):
             await capped.connect(PROBE)
         await eventually(lambda: "cannot accept connections" in node.log)
+        # Now none at all, or the read might get one that a snapshot's write has just given back.
+        resource.prlimit(capped.pid, resource.RLIMIT_NOFILE, (0, files))
         write_flags(capped.file, {"checkout": flag("off")})
         await eventually(lambda: "cannot read it: Too many open files" in node.log)
         await capped.hang_up()
+        resource.prlimit(capped.pid, resource.RLIMIT_NOFILE, (files, files))
         await subscriber.until({"checkout": "off"})
