@@ -34,7 +34,7 @@ type _Stamp = tuple[int | None, ...]
 def read_file(path: Path, max_bytes: int = MAX_BYTES) -> bytes | OSError:
     """The file's content, or why there is none."""
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=_open_at_once) as file:
             if (size := os.fstat(file.fileno()).st_size) <= max_bytes:
                 data = file.read(size + 1)  # It allocates all that it is asked for.
                 if len(data) > size:  # A pipe has no size, and a file can grow.
@@ -46,6 +46,13 @@ def read_file(path: Path, max_bytes: int = MAX_BYTES) -> bytes | OSError:
     except MemoryError:
         return OSError(errno.ENOMEM, "there is not enough memory", str(path))
     return OSError(errno.EFBIG, f"larger than the limit of {max_bytes} bytes", str(path))
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    """A named pipe with no writer would hold the watcher for ever, even once it is replaced."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
 
 
 def watch_file(

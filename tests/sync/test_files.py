@@ -64,6 +64,15 @@ def test_a_file_is_limited_in_size(tmp_path):
     assert read_file(path, 9).strerror == "larger than the limit of 9 bytes"
 
 
+async def test_a_pipe_with_no_writer_does_not_hold_the_watcher(tmp_path):
+    os.mkfifo(path := tmp_path / "file")
+    changes = watch_file(path)
+    with trio.fail_after(PATIENCE_SECS):
+        assert await anext(changes) == b""
+        write_flags(path, {})
+        assert await anext(changes) == b'{"flags": {}}'
+
+
 async def test_a_config_map_is_followed_through_swaps_of_its_link(nodes, tmp_path):
     def publish(key):
         (folder := tmp_path / f"..{key}").mkdir()
