@@ -173,8 +173,8 @@ def _definition(key: str, given: Any, source: str, may_have_weights: bool) -> di
         names = ", ".join(map(_shown, islice(variants, 10))) + ", ..." * (len(variants) > 10)
         raise ValueError(f"its defaultVariant {_shown(default)} is not among {names}")
 
-    if isinstance(own_source := given.get("source"), str) and own_source:
-        source = without_credentials(own_source)
+    if isinstance(own_source := given.get("source"), str):
+        source = without_credentials(own_source) or source
     definition = {
         "state": state.upper(),
         "defaultVariant": default or "",

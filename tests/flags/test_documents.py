@@ -121,6 +121,11 @@ def test_a_source_passes_through_less_its_credentials(given, kept):
     assert only(flag(source=given))["source"] == kept
 
 
+@pytest.mark.parametrize("given", ["", "#://"])
+def test_no_flag_is_left_without_a_source(given):
+    assert only(flag(source=given))["source"] == "test"
+
+
 def test_a_byte_order_mark_and_crlf_change_nothing():
     plain = json.dumps({"flags": {"f": flag()}}, indent=2).encode()
     assert read(b"\xef\xbb\xbf" + plain.replace(b"\n", b"\r\n")) == read(plain)
