@@ -162,8 +162,7 @@ class ChildService:
                 heartbeats += message.heartbeat
                 receipt = self._hear(message, child)
                 if message.heartbeat or receipt:
-                    answer = v1.FromParent(usage_receipt=receipt, heartbeats=heartbeats)
-                    subscriber.say(bytes(answer))
+                    subscriber.say(chain.answer_fields(heartbeats, receipt))
             await trio.sleep_forever()  # It has no more to say, but may still be listening.
 
     def _hear(self, message: v1.FromChild, child: Child) -> bytes:

@@ -48,6 +48,11 @@ def revision_field(revision: int) -> bytes:
     return bytes(v1.FromParent(revision=revision))
 
 
+@functools.lru_cache(maxsize=1024)  # Children that connected together are at the same count.
+def answer_fields(heartbeats: int, usage_receipt: bytes) -> bytes:
+    return bytes(v1.FromParent(usage_receipt=usage_receipt, heartbeats=heartbeats))
+
+
 def age_field(freshness: Freshness, now: float) -> bytes:
     age = v1.Age(
         source=freshness.origin,
