@@ -49,5 +49,6 @@ def _alone(state: NodeState) -> Report:
         overridden_here=tuple(sorted(set(islice(keys, MAX_KEYS)))),
         draining=state.draining,
         heartbeat_secs=state.heartbeat_secs,
+        several_upstreams=sum(not source.is_file for source in state.store.sources) > 1,
         synced=state.store.loaded.value,
     )

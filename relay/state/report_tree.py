@@ -40,6 +40,8 @@ class Report(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Some keys that it overrides itself, rather than by inheritance."""
     draining: bool = False
     heartbeat_secs: Secs = 30
+    several_upstreams: bool = False
+    """If not, two streams from it are a link and its fallback, and it follows only one."""
 
     # Its parent fills in these three.
     synced: bool = False

@@ -9,6 +9,8 @@ import msgspec
 
 from relay.state.report_tree import Report
 
+type _Teams = tuple[str, ...] | None
+
 
 class Entry(msgspec.Struct, gc=False):
     id: str
@@ -51,11 +53,20 @@ class _Place(NamedTuple):
 def roster(top: Report, teams: frozenset[str] | None) -> Roster:
     """For a caller confined to `teams`, only theirs, each under the nearest node that shows."""
     listed = Roster([])
-    in_contact = set(_in_contact(top, None))
+    contacts = list(_in_contact(top, None, up_to_date=top.synced))
+    in_contact = {(its_teams, node.name) for its_teams, node, _ in contacts}
+    followed = {(its_teams, node.id) for its_teams, node, up_to_date in contacts if up_to_date}
+    seen: set[tuple[_Teams, str]] = set()
 
     def add(node: Report, above: _Place) -> None:
         its_teams = above.teams or node.teams  # No team can speak for another.
         silent_secs = above.silent_secs if node.silent_secs is None else node.silent_secs
+        up_to_date = above.up_to_date and node.synced and silent_secs is None
+        if silent_secs is None and node.id and not node.several_upstreams and node is not top:
+            identity = its_teams, node.id
+            if identity in seen or (identity in followed and not up_to_date):
+                return  # Its link and a fallback are both open, and the other one stands for it.
+            seen.add(identity)
         if silent_secs is not None and (its_teams, node.name) in in_contact:
             shows = False  # It has restarted, or moved to another parent.
         elif teams is None or node is top:
@@ -64,7 +75,6 @@ def roster(top: Report, teams: frozenset[str] | None) -> Roster:
             shows = False
         elif not (shows := teams.issuperset(its_teams)):
             return
-        up_to_date = above.up_to_date and node.synced and silent_secs is None
         if shows:
             listed.nodes.append(_entry(node, above.depth, its_teams, up_to_date, silent_secs))
         if node.unlisted and (shows or silent_secs is None):
@@ -82,13 +92,14 @@ def roster(top: Report, teams: frozenset[str] | None) -> Roster:
 
 
 def _in_contact(
-    node: Report, teams: tuple[str, ...] | None
-) -> Iterator[tuple[tuple[str, ...] | None, str]]:
+    node: Report, teams: _Teams, *, up_to_date: bool
+) -> Iterator[tuple[_Teams, Report, bool]]:
     for child in node.children:
         if child.silent_secs is None:
-            yield teams or child.teams, child.name
+            its_teams, has_all = teams or child.teams, up_to_date and child.synced
+            yield its_teams, child, has_all
             if child.children:
-                yield from _in_contact(child, teams or child.teams)
+                yield from _in_contact(child, its_teams, up_to_date=has_all)
 
 
 def _entry(

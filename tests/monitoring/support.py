@@ -1,5 +1,6 @@
 """Ways to look at a fleet, and to stand in for a child node."""
 
+import itertools
 import json
 from contextlib import asynccontextmanager
 
@@ -41,11 +42,15 @@ async def kill_switch(node, flag_key, *, key=None, **members):
     assert response.status_code == 200, response.text
 
 
+_IDS = itertools.count()
+
+
 def edges(count, name="edge-{:05}", **members):
     """Reports of ordinary, healthy edges."""
     ordinary = {"version": "1.0.0", "subscribers": 40, "synced": True}
     return [
-        {"id": f"{n:016x}", "name": name.format(n), **ordinary, **members} for n in range(count)
+        {"id": f"{next(_IDS):016x}", "name": name.format(n), **ordinary, **members}
+        for n in range(count)
     ]
 
 

@@ -115,10 +115,10 @@ async def test_ten_thousand_ordinary_edges_fit_in_one_report():
 
 
 async def test_what_does_not_fit_is_counted_and_trouble_is_kept():
-    relay, crowd = node("relay"), edges(4_000, "é" * 30 + "{}")
+    relay, name = node("relay"), "é" * 30 + "{}"
     with join(relay, "a") as a, join(relay, "b") as b:
-        tell(a, children=crowd)
-        tell(b, children=[*crowd, {"name": "ill", "state": "local", "synced": True}])
+        tell(a, children=edges(4_000, name))
+        tell(b, children=[*edges(4_000, name), {"name": "ill", "state": "local", "synced": True}])
         data = report_for_parent(relay)
     report = report_tree.decode(data)[0]
     shown = roster(report, None)
@@ -201,3 +201,17 @@ def test_fitting_loses_count_of_no_node_and_of_no_trouble(report, room):
     fitted, weight = report_tree.decode(report_tree.fitted(report, room))
     assert weight <= room or not fitted.children
     assert (size(fitted), unwell(fitted)) == (size(report), unwell(report))
+
+
+@pytest.mark.parametrize("synced", [(False, True), (True, False), (True, True), (False, False)])
+@pytest.mark.parametrize("several_upstreams", [False, True])
+def test_a_node_with_its_link_and_a_fallback_open_is_listed_once(synced, several_upstreams):
+    below = (Report("e", "edge", synced=True),)
+    streams = [
+        Report("r", "relay", synced=each, children=below, several_upstreams=several_upstreams)
+        for each in synced
+    ]
+    _, *nodes = roster(Report("o", "origin", synced=True, children=tuple(streams)), None).nodes
+    relays = [node.up_to_date for node in nodes if node.name == "relay"]
+    assert relays == (list(synced) if several_upstreams else [any(synced)])
+    assert [node.up_to_date for node in nodes if node.name == "edge"] == [any(synced)]
