@@ -24,6 +24,7 @@ from relay.config.settings import Settings
 from relay.kill_switch import KillSwitch
 from relay.serve.gate import Gate
 from relay.server import Server
+from relay.signals import next_tick
 from relay.sources import Sources
 from relay.state.access import Access
 from relay.state.node import NodeState
@@ -125,7 +126,7 @@ async def _tick(state: NodeState) -> NoReturn:
     """Notice what changes with nothing but the time."""
     phase = state.phase
     while True:
-        await trio.sleep(TICK_SECS)
+        await next_tick(TICK_SECS)
         state.access.review()
         state.problems.forget_the_past()
         if phase != (phase := state.phase):

@@ -14,12 +14,13 @@ from pathlib import Path
 
 import trio
 
+from relay.signals import next_tick
 from relay.state.problems import Problems
 
 log = logging.getLogger(__name__)
 
 POLL_SECS = 0.1  # An edit should show at once, but waking up is most of what an idle node costs.
-SLOW_POLL_SECS = 0.25  # For settings, certificates and secrets, of which a node may have many.
+SLOW_POLL_SECS = 0.2  # For settings, certificates and secrets, of which a node may have many.
 STILL_SECS = 0.05  # Over a tick of the file system's clock, so a later write gets a new stamp.
 RETRY_SECS = 0.25  # For a file that cannot be read, which may pass with no change to it.
 MAX_RESTLESS_LOOKS = 20  # A file that never stops changing is still read, about once a second.
@@ -88,8 +89,8 @@ class _Watcher(AsyncIterator[bytes | OSError]):
 
     async def _next_version(self) -> _Stamp | None:
         """Wait for a change and then for stillness. None if there is none to be had."""
-        while (stamp := self._stat()) == self._stamp:  # noqa: ASYNC110
-            await trio.sleep(self._poll_secs)
+        while (stamp := self._stat()) == self._stamp:
+            await next_tick(self._poll_secs)
         for _ in range(MAX_RESTLESS_LOOKS):
             await trio.sleep(STILL_SECS)
             if stamp == (stamp := self._stat()):

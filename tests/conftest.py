@@ -15,6 +15,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """pytest-trio drops the reason of a skip that has passed through a nursery."""
+    try:
+        return (yield)
+    except pytest.skip.Exception as skip:
+        cause = skip.__context__
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        raise (cause if isinstance(cause, pytest.skip.Exception) else skip) from None
+
+
 @pytest.fixture
 def nodes(nursery, tmp_path, caplog):
     """Starts nodes, and fails the test if one in this process logged a traceback."""

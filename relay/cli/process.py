@@ -60,10 +60,10 @@ def _exit_at_a_second_signal() -> None:
 def _spare_the_collector() -> None:
     """No flag can be sent during a collection, and a full one walks every connection.
 
-    With these thresholds a partial one sees at most 40,000 objects, and a full one is rare.
+    With these thresholds a partial one sees some 12,000 objects at most, and a full one is rare.
     """
     gc.freeze()
-    gc.set_threshold(10_000, 4, 50)
+    gc.set_threshold(4_000, 1, 250)
 
 
 async def _tell_systemd_when_ready(node: Node) -> None:

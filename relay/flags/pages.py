@@ -20,7 +20,10 @@ class _Page:
     def __init__(self, first_key: str, flags: Iterable[Flag]) -> None:
         self.first_key = first_key
         self.flags = {flag.key: flag for flag in flags}
-        self.members: bytes | memoryview | None = None
+        self.members: memoryview | None = None
+
+    def encode(self) -> memoryview:
+        return memoryview(write_document(self.flags.values()))[len(_OPEN) : -len(_CLOSE)]
 
 
 class PagedDocument:
@@ -47,8 +50,7 @@ class PagedDocument:
         pages = [page for page in self._pages if page.flags]
         pieces: list[bytes | memoryview] = [_OPEN]
         for page in pages:
-            members = page.members or write_document(page.flags.values())[len(_OPEN) : -len(_CLOSE)]
-            pieces += members, b","
+            pieces += page.members or page.encode(), b","
         document = b"".join([*(pieces[:-1] if pages else pieces), _CLOSE])
 
         # The pages now refer to the document, so that its bytes are held only once.

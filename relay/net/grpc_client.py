@@ -32,7 +32,8 @@ from relay.net.http2 import Connection, Stream
 from relay.net.link import Link
 from relay.net.peer import join_address
 from relay.net.status import status_for_http, status_numbered
-from relay.net.tasks import Bell, background, wait_sent
+from relay.net.tasks import background, wait_sent
+from relay.signals import Signal
 
 _SETTINGS = 0x4  # The type of the frame that a server must begin with.
 _OUR_HEADERS = {"content-type", "host", "te"}  # A second value would break the request.
@@ -116,7 +117,7 @@ class Channel(Connection[ClientCall]):
             (b":authority", authority.encode()),
         ]
         self._failure: LinkError | None = None  # Why no call can start any more.
-        self._changed = Bell()
+        self._changed = Signal()
 
     @asynccontextmanager
     async def call(
@@ -150,7 +151,7 @@ class Channel(Connection[ClientCall]):
             del self.streams[call.id]
             self.reset(call.id, ErrorCodes.CANCEL)
             self.flush()
-            self._changed.ring()
+            self._changed.fire()
 
     def on_event(self, event: Event) -> None:
         call = self.streams.get(getattr(event, "stream_id", 0))
@@ -168,7 +169,7 @@ class Channel(Connection[ClientCall]):
                 self._on_goaway(event)
             case _:
                 super().on_event(event)
-        self._changed.ring()
+        self._changed.fire()
 
     def _on_goaway(self, event: ConnectionTerminated) -> None:
         name = _ERROR_NAMES.get(event.error_code or 0, "an unknown code")
@@ -221,7 +222,7 @@ class Channel(Connection[ClientCall]):
 
     def _fail(self, failure: LinkError) -> None:
         self._failure = self._failure or failure
-        self._changed.ring()
+        self._changed.fire()
         for call in self.streams.values():
             call._end(self._failure)
         self.close()

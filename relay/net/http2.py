@@ -21,7 +21,7 @@ from relay.net.buffers import Buffer, take
 from relay.net.data_frames import frame_data
 from relay.net.h2_insides import CLIENT_WINDOW, SERVER_WINDOW, Machine
 from relay.net.link import Link
-from relay.net.tasks import Bell
+from relay.signals import Signal
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
@@ -48,14 +48,14 @@ class Stream:
         self._queued = 0
         self._in_link = 0  # Framed, but in the link's backlog.
         self._sending = True
-        self._sent = Bell()
+        self._sent = Signal()
 
         self._limit = limit
         self._inbox = bytearray()
         self._wanted = 0  # What the inbox must hold for a waiting `receive` to go on.
         self._window_used = 0
         self._receiving = True
-        self._arrived = Bell()
+        self._arrived = Signal()
 
     @property
     def unsent(self) -> int:
@@ -69,11 +69,11 @@ class Stream:
         self._queue.clear()
         self._queued = self._in_link = 0
         self._connection.blocked.pop(self, None)
-        self._sent.ring()
+        self._sent.fire()
 
     def _stop_receiving(self) -> None:
         self._receiving = False
-        self._arrived.ring()
+        self._arrived.fire()
 
     def _on_data(self, data: bytes, window_used: int) -> None:
         self._inbox += data
@@ -82,7 +82,7 @@ class Stream:
         if len(self._inbox) < self._wanted:
             self._open_window()
         else:
-            self._arrived.ring()
+            self._arrived.fire()
 
     def _open_window(self) -> None:
         """Let the peer send more. Only a waiting reader does, which is the back-pressure."""
@@ -276,6 +276,6 @@ def _announce(streams: list[Stream]) -> None:
     """Tell those of the streams that have nothing left to send."""
     for stream in streams:
         if stream._sending and not stream._queued and not stream._in_link:
-            stream._sent.ring()
+            stream._sent.fire()
             if stream.on_ready is not None:
                 stream.on_ready()

@@ -17,8 +17,9 @@ import trio
 
 from relay.net.buffers import Buffer, take
 from relay.net.poller import Poller
-from relay.net.tasks import Bell, wait_sent
+from relay.net.tasks import wait_sent
 from relay.net.tls_session import TlsSession
+from relay.signals import Signal
 
 MAX_BUFFERS = 1024  # IOV_MAX: what one sendmsg takes.
 SEAL_BYTES = 64 * 1024  # Encrypted at a time, and so the most that a stalled peer holds of its own.
@@ -60,7 +61,7 @@ class Link:
 
         self._wire = b""  # Goes out first, and as it is.
         self._queue: list[Buffer] = []  # Follows, and is encrypted only when its turn comes.
-        self._drained = Bell()
+        self._drained = Signal()
         self._turn_wanted = False
 
         self._read_bytes = read_bytes
@@ -168,7 +169,7 @@ class Link:
         # Reading goes on: what the peer said before it left often tells why.
         self._wire, self.unsent = b"", 0
         self._queue.clear()
-        self._drained.ring()
+        self._drained.fire()
         if self.on_lost is not None:
             self.on_lost()
 
@@ -298,7 +299,7 @@ class Link:
         self._send()
         if not self.unsent:
             self._turn_wanted = False
-            self._drained.ring()
+            self._drained.fire()
             if self.on_drained is not None:
                 self.on_drained()
             self._watch()

@@ -15,7 +15,7 @@ import trio
 
 from relay.net.tasks import background
 
-TURN_SECS = 0.003  # The longest turn, so that timers and probes are never far behind.
+TURN_SECS = 0.002  # The longest turn, so that timers and probes are never far behind.
 
 
 class Poller:

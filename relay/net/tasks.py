@@ -5,30 +5,13 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from relay.signals import Signal
+
 # A reader that takes less than this in a whole stall period only pretends to read.
 MIN_PROGRESS_BYTES = 64 * 1024
 
 
-class Bell:
-    """An event that can be set again and again, and that holds nothing while nobody waits."""
-
-    __slots__ = ("_event",)
-
-    def __init__(self) -> None:
-        self._event: trio.Event | None = None
-
-    def ring(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
-
-    async def wait(self) -> None:
-        if self._event is None:
-            self._event = trio.Event()
-        await self._event.wait()
-
-
-async def wait_sent(unsent: Callable[[], int], sent: Bell, stall_secs: float) -> bool:
+async def wait_sent(unsent: Callable[[], int], sent: Signal, stall_secs: float) -> bool:
     """Wait until nothing is unsent. Return False if the peer stalls first."""
     while before := unsent():
         with trio.move_on_after(stall_secs):

@@ -18,6 +18,7 @@ from grpclib import GRPCError, Status
 
 from relay.net.status import stalled
 from relay.serve.streams import Stream
+from relay.signals import next_tick
 from relay.state.node import NodeState
 from relay.state.view import View
 
@@ -32,7 +33,7 @@ type _Blocked = dict[Subscriber, tuple[float, int] | None]
 NOWHERE = -1
 """The cursor of a subscriber that has been sent nothing."""
 
-TURN_SECS = 0.004  # How long to send before probes, pings and replies get a turn.
+TURN_SECS = 0.002  # How long to send before probes, pings and replies get a turn.
 SHARE_SECS = 0.25  # How long a message may be reused: some of them say what time it is.
 
 
@@ -212,7 +213,7 @@ class Fanout:
 
     async def _drop_the_stalled(self) -> NoReturn:
         while True:
-            await trio.sleep(min(1, self._stall_secs / 8))
+            await next_tick(min(1, self._stall_secs / 8))
             now = trio.current_time()
             for subscriber, mark in list(self._blocked.items()):
                 unsent = subscriber.stream.outlet.unsent

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import trio
 from msgspec.structs import replace
 
+from relay.signals import Signal
 from relay.state import report_tree
 from relay.state.clients import Grant
 from relay.state.report_tree import MAX_NAME, Report
-from relay.state.signal import Signal
 
 REMEMBER_SECS = 900  # Long enough for someone who was paged to come and look.
 MAX_DEPARTED = 10_000

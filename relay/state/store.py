@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from relay.flags.flag import Changes, Flag, canonical
+from relay.signals import Signal
 from relay.state.clients import Client
 from relay.state.flag_table import FlagTable
 from relay.state.freshness import Freshness, oldest
 from relay.state.overrides import Overrides
-from relay.state.signal import Signal
 from relay.state.source import Fractional, Lineage, Source
 from relay.state.view import MIN_LOG, Lens, View
 

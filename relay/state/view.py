@@ -19,6 +19,7 @@ from relay.state.flag_table import FlagTable
 from relay.state.overrides import Overrides
 
 MIN_LOG = 1024  # Beyond an eighth of a view, or this many flags, a snapshot is about as cheap.
+SMALL_LOG = 64  # Nor is a log much longer than its view of any use.
 MIN_LOG_BYTES = 1 << 20  # The log keeps replaced flags alive: this much, or the view's size.
 
 
@@ -144,7 +145,9 @@ class View:
             self._trim_log()
 
     def _trim_log(self) -> None:
-        most, most_bytes = max(MIN_LOG, len(self._flags) // 8), max(MIN_LOG_BYTES, self.size)
+        keys = len(self._flags)
+        most = max(min(MIN_LOG, 2 * keys + SMALL_LOG), keys // 8)
+        most_bytes = max(MIN_LOG_BYTES, self.size)
         while len(self._log) > most or self._log_bytes > most_bytes:
             self._log_reaches, _, old = self._log.popleft()
             self._log_bytes -= _size(old)

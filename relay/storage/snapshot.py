@@ -21,6 +21,7 @@ import trio
 from relay.config.address import FileAddress
 from relay.config.settings import Settings, SourceSettings
 from relay.flags.flag import Changes, FlagId, canonical
+from relay.signals import next_tick
 from relay.state.freshness import Freshness
 from relay.state.node import NodeState
 from relay.state.source import Source
@@ -31,7 +32,7 @@ from relay.storage.moment import Moment
 
 log = logging.getLogger(__name__)
 
-LOOK_SECS = 0.25  # Leaves most of a second for the write, and gathers a burst of edits into one.
+LOOK_SECS = 0.3  # Leaves most of a second for the write, and gathers a burst of edits into one.
 
 
 class _Header(fgs.Header, kw_only=True):
@@ -129,7 +130,7 @@ class LocalSnapshot:
 
     async def run(self) -> NoReturn:
         while True:
-            await trio.sleep(LOOK_SECS)
+            await next_tick(LOOK_SECS)
             # While a link is up, time itself is news: the flags are still current.
             unheard = trio.current_time() - self._saved_at >= self._refresh_secs
             due = self._standing() != self._saved or (self._source.connected_to and unheard)

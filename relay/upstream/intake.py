@@ -21,10 +21,10 @@ import trio
 from relay.config.settings import Settings
 from relay.flags.flag import Changes, Flag, FlagId, digest
 from relay.flags.names import source_hash
+from relay.signals import Signal
 from relay.state.clients import Client, newest_clients
 from relay.state.freshness import Freshness
 from relay.state.node import NodeState
-from relay.state.signal import Signal
 from relay.state.source import Source
 from relay.upstream.link import Link
 

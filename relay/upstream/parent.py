@@ -10,9 +10,9 @@ from relay.flags.entries import read_entries
 from relay.flags.errors import BadFlag
 from relay.flags.flag import Flag, FlagId, digest, fingerprint
 from relay.net.errors import LinkError
+from relay.signals import Signal
 from relay.state.freshness import Freshness
 from relay.state.report import report_for_parent, standing
-from relay.state.signal import Signal
 from relay.upstream.link import paced
 from relay.upstream.session import Resync, Session
 from relay.wire import chain

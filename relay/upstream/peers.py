@@ -19,9 +19,9 @@ from relay.flags.vespa import describe
 from relay.net.errors import LinkError, explain
 from relay.net.grpc_client import ClientCall, open_channel
 from relay.net.peer import join_address
+from relay.signals import Signal
 from relay.state.delivery import Delivery, Inquiry
 from relay.state.node import NodeState
-from relay.state.signal import Signal
 from relay.upstream.session import Credentials
 from relay.wire import peers
 from relay.wire.generated.relay import v1

@@ -1,6 +1,7 @@
 """relay.v1's messages. As in `wire.sync`, each function gives a piece, and pieces concatenate."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ SERVICE = "relay.v1.Relay"
 SUBSCRIBE = f"/{SERVICE}/Subscribe"
 WEBSOCKET_PATH = "/v1/sync"
 
+COARSE_PROOF_SECS = 5  # Older proofs are rounded up, so that heartbeats' answers share their bytes.
 PART_BYTES = 256 << 10  # Far under the 1 MiB that proxies pass, and a few milliseconds to read.
 MAX_AGE_SECS = 1e12  # Older than any clock, and still a number that a header can carry.
 
@@ -54,13 +56,16 @@ def answer_fields(heartbeats: int, usage_receipt: bytes) -> bytes:
 
 
 def age_field(freshness: Freshness, now: float) -> bytes:
-    age = v1.Age(
-        source=freshness.origin,
-        age_secs=None if freshness.stale_since is None else freshness.age(now),
-        proof_secs=max(0.0, now - freshness.proven_at),
-        live=freshness.live,
-    )
-    return bytes(v1.FromParent(age=age))
+    age_secs = None if freshness.stale_since is None else freshness.age(now)
+    proof_secs = max(0.0, now - freshness.proven_at)
+    if proof_secs > COARSE_PROOF_SECS:
+        proof_secs = math.ceil(proof_secs)
+    return _age_field(freshness.origin, age_secs, proof_secs, freshness.live)
+
+
+@functools.lru_cache(maxsize=64)
+def _age_field(source: str, age_secs: float | None, proof_secs: float, live: bool) -> bytes:
+    return bytes(v1.FromParent(age=v1.Age(source, age_secs, proof_secs, live)))
 
 
 def read_age(age: v1.Age, now: float) -> Freshness:

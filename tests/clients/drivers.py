@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import trio
 
+from tests.support.built import built
 from tests.support.flagd import Flagd, python_provider
 from tests.support.node import js_provider
 from tests.support.nodes import PATIENCE_SECS, ROOT
@@ -23,12 +24,6 @@ NONE = "-"
 
 def _program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
-
-
-def _built(name):
-    """What `scripts/clients --build` made."""
-    path = ROOT / "build" / "clients" / name
-    return path if path.exists() else pytest.skip(f"{name} is not built: run scripts/clients")
 
 
 @asynccontextmanager
@@ -46,11 +41,11 @@ async def javascript(port, resolver, selector, ca_file):
 
 
 def go(*how):
-    return _by_lines([_built("go-provider")], *how)
+    return _by_lines([built("go-provider")], *how)
 
 
 def java(*how):
-    class_path = _built("java-class-path").read_text()
+    class_path = built("java-class-path").read_text()
     return _by_lines([_program("java"), "-cp", class_path, HERE / "java/Provider.java"], *how)
 
 
@@ -108,7 +103,10 @@ async def grpcurl(port, resolver, selector, ca_file):
         "in-process": ("flagd/sync/v1/sync.proto", "flagd.sync.v1.FlagSyncService/FetchAllFlags"),
         "rpc": ("flagd/evaluation/v1/evaluation.proto", "flagd.evaluation.v1.Service/ResolveAll"),
     }[resolver]
-    command = [_program("grpcurl"), *(["-cacert", ca_file] if ca_file else ["-plaintext"])]
+    command = [
+        shutil.which("grpcurl") or built("grpcurl"),
+        *(["-cacert", ca_file] if ca_file else ["-plaintext"]),
+    ]
     command += [
         "-import-path",
         ROOT / "schema",

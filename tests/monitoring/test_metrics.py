@@ -20,6 +20,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 
 from relay.serve.metrics.catalog import METRICS
 from relay.state.meters import MAX_SAMPLES
+from tests.support.built import built
 from tests.support.grpc_clients import Grpclib
 from tests.support.metrics import scrape, until_metrics
 from tests.support.nodes import ROOT, eventually, flag, free_port, write_flags
@@ -178,7 +179,6 @@ async def test_otlp_is_sent_when_asked_for_and_a_dead_receiver_is_survived(nodes
     assert await node.stop(signal.SIGTERM) == 0
 
 
-@needs("otelcol")
 async def test_the_opentelemetry_collector_takes_them(nodes, flag_file, tmp_path, nursery):
     address, log = f"127.0.0.1:{free_port()}", tmp_path / "collector.log"
     config = {
@@ -191,7 +191,9 @@ async def test_the_opentelemetry_collector_takes_them(nodes, flag_file, tmp_path
     }
     (path := tmp_path / "collector.yaml").write_text(json.dumps(config))
     with log.open("wb") as output:
-        await nursery.start(partial(trio.run_process, ["otelcol", "--config", path], stderr=output))
+        await nursery.start(
+            partial(trio.run_process, [built("collector"), "--config", path], stderr=output)
+        )
     await eventually(lambda: "Everything is ready" in log.read_text())
     environment = OFTEN | {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{address}"}
     await nodes.spawn(flag_file, name="origin", environment=environment)

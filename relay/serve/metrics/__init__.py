@@ -14,6 +14,7 @@ from grpclib import GRPCError, Status
 from relay.net.http import Request, Response
 from relay.serve.metrics.catalog import read
 from relay.serve.routes import GET, NOT_CACHED, OpenHttpRoute, Route
+from relay.signals import tick_after
 from relay.state.meters import MAX_SAMPLES
 from relay.state.node import NodeState
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 PROMETHEUS_TEXT = ("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
 
-LAG_PROBE_SECS = 0.25
+LAG_PROBE_SECS = 0.2
 LAG_WINDOW_SECS = 60  # No stall falls between two scrapes at Prometheus's default interval.
 UPDATE_SECS = 1  # What OTLP exports is at most this old.
 LAST_EXPORT_SECS = 2  # A receiver that is down must not hold up shutdown.
@@ -91,7 +92,7 @@ class Metrics:
 
     async def _measure_lag(self) -> NoReturn:
         while True:
-            due = trio.current_time() + LAG_PROBE_SECS
+            due = tick_after(LAG_PROBE_SECS)
             await trio.sleep_until(due)
             self._lags.append(trio.current_time() - due)
 

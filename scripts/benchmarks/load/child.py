@@ -6,7 +6,7 @@ import json
 import msgspec
 
 from benchmarks.load.client import Client, Endpoint
-from benchmarks.load.grpc import GROWN, GrpcClient
+from benchmarks.load.grpc import NODE, GrpcClient
 from benchmarks.load.websocket import WebSocketClient
 from benchmarks.wire import Fields, field
 
@@ -57,7 +57,7 @@ class Child(Client):
 class GrpcChild(Child, GrpcClient):
     def __init__(self, endpoint: Endpoint, *, selector: str = "", digest: bytes = b"") -> None:
         hello = self.hello(selector, digest)
-        super().__init__(endpoint, GROWN, "/relay.v1.Relay/Subscribe", hello, end=False)
+        super().__init__(endpoint, NODE, "/relay.v1.Relay/Subscribe", hello, end=False)
 
 
 class WebSocketChild(Child, WebSocketClient):

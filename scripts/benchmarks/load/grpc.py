@@ -28,6 +28,7 @@ class Manner:
 
 GROWN = Manner(4 << 20, pings=True)  # Where grpcio's window starts, and grpc-go's can grow.
 FIXED = Manner(DEFAULT_WINDOW, pings=False)
+NODE = Manner(16 << 20, pings=False)  # As relay's own client, which has no use for pings.
 SILENT = Manner(2**31 - 1, pings=False)  # For a server that does not read.
 
 

@@ -1,6 +1,7 @@
 """`GET /v1/flags`: against nginx serving the same bytes, and with a key against without."""
 
 import hashlib
+import statistics
 
 from benchmarks.backend import Backend
 from benchmarks.flags import Flags
@@ -72,10 +73,10 @@ def keys(run: Run, table: Table) -> None:
                     rate(relay, request_for(relay, status, headers), 1, expect=status)
                     for relay, headers in ((open_relay, {}), (closed_relay, bearer))
                 ]
-                for _ in range(run.load_secs)
+                for _ in range(3 * run.load_secs)
             ]
             without, with_key = map(Rate.median, zip(*pairs, strict=True))
             table.figures[f"{status}, no key needed"] = without.figures()
             table.figures[f"{status}, with a key"] = with_key.figures()
-            cost = 100 * (1 - with_key.per_second / without.per_second)
+            cost = 100 * (1 - statistics.median(b.per_second / a.per_second for a, b in pairs))
             table.at_most(f"Rate of {status}s lost to the key", cost, 10, "%")
