@@ -7,6 +7,7 @@ queued can be dropped, and the queue is the same few references however slow the
 
 import struct
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -141,7 +142,7 @@ class Stream:
         return message
 
 
-class Connection[S: Stream]:
+class Connection[S: Stream](ABC):
     """Moves bytes between a link, h2 and the streams. Subclasses handle headers and endings."""
 
     def __init__(self, link: Link, *, client: bool) -> None:
@@ -169,9 +170,9 @@ class Connection[S: Stream]:
             case StreamEnded(stream_id=stream_id) if stream_id in self.streams:
                 self.streams[stream_id]._stop_receiving()
 
+    @abstractmethod
     def stop(self, error: Exception) -> None:
         """End every call, because the peer broke the protocol."""
-        raise NotImplementedError
 
     def on_bytes(self, data: bytes) -> None:
         try:

@@ -1,5 +1,6 @@
 """The gate: every request is routed, let in or refused here, whatever its interface."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import trio
@@ -23,6 +24,9 @@ from relay.state.node import NodeState
 from relay.wire.protobuf import BadMessage
 
 FIRST_MESSAGE_SECS = 10
+# A connection can hold 1,000 calls, so the limit on connections is not enough. This one is for each
+# method, so that those open to all cannot crowd out subscribers.
+MAX_CALLS = 50_000
 
 type _HttpRoutes = list[HttpRoute | OpenHttpRoute]
 
@@ -30,6 +34,7 @@ type _HttpRoutes = list[HttpRoute | OpenHttpRoute]
 class Gate:
     def __init__(self, state: NodeState, routes: Iterable[Route]) -> None:
         self.routes = list(routes)
+        self._calls = Counter[str]()
         self._state = state
         self._grpc: dict[str, GrpcRoute | OpenGrpcRoute] = {}
         self._http: dict[str, _HttpRoutes] = {}
@@ -73,8 +78,11 @@ class Gate:
         route = self._grpc.get(call.path)
         if route is None:
             raise GRPCError(Status.UNIMPLEMENTED, f"there is no method {call.path[:200]!r}")
-        request = await _first_message(call)
+        if self._calls[route.path] >= MAX_CALLS:
+            raise GRPCError(Status.UNAVAILABLE, f"this method has its limit of {MAX_CALLS} calls")
+        self._calls[route.path] += 1
         try:
+            request = await _first_message(call)
             if isinstance(route, OpenGrpcRoute):
                 return await route.handler(call, request)
             key = route.key_in_request(request) if route.key_in_request else None
@@ -83,6 +91,8 @@ class Gate:
             await route.handler(call, request, visitor)
         except (BadSelector, BadMessage) as error:
             raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
+        finally:
+            self._calls[route.path] -= 1
 
     async def _admit(self, route: HttpRoute | GrpcRoute, credential: Credential) -> Visitor:
         state, loaded = self._state, self._state.store.loaded

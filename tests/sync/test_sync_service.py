@@ -224,3 +224,17 @@ async def test_a_view_over_4_mib_is_served_with_a_warning_and_a_metric(nodes, fl
         await stream.next()
         await until_metrics(node, {"relay_oversized_snapshots_total": 1})
         assert "more than 4 MiB" in str((await node.health())["problems"])
+
+
+async def test_a_call_past_the_limit_is_refused_until_another_ends(nodes, flag_file, monkeypatch):
+    monkeypatch.setattr("relay.serve.gate.MAX_CALLS", 1)
+    node = await nodes.start(flag_file)
+    async with Grpcio(node) as client:
+        async with client.sync() as first:
+            await first.until({"checkout": "on"})
+            async with client.sync() as second:
+                assert "limit of 1 calls" in (await second.ended()).details
+            assert defaults(json.loads(await client.fetch())) == {"checkout": "on"}
+        await node.until_health(subscribers=0)
+        async with client.sync() as third:
+            await third.until({"checkout": "on"})
