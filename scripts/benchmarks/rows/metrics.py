@@ -45,8 +45,12 @@ def cost(run: Run, table: Table) -> None:
             fanout.subscribe(run, relay, deltas=True)
         _scrape(on)
         for name, (work, rounds) in works.items():
-            # In turns, since the difference is smaller than the machine's drift.
-            turns = [(work(off), work(on), _scrape(on)) for _ in range(rounds)]
+            # In turns, since the difference is smaller than the machine's drift, and each goes
+            # first as often as the other.
+            turns = []
+            for number in range(rounds):
+                cpu = {id(relay): work(relay) for relay in ((on, off) if number % 2 else (off, on))}
+                turns.append((cpu[id(off)], cpu[id(on)], _scrape(on)))
             without, counted, scrape = map(statistics.median, zip(*turns, strict=True))
             table.figures[name] = {
                 "off, CPU µs": without * 1e6,
