@@ -15,6 +15,7 @@ import trio
 from relay.cli import COMMANDS
 from relay.state.clients import hash_key
 from tests.support.nodes import (
+    PATIENCE_SECS,
     Reachable,
     child_environment,
     eventually,
@@ -45,6 +46,12 @@ class Running:
             )
             self.process = await nursery.start(run)
         return self
+
+    async def interrupt(self):
+        """Press Ctrl-C, and return the exit code."""
+        self.process.send_signal(signal.SIGINT)
+        with trio.fail_after(PATIENCE_SECS):
+            return await self.process.wait()
 
     out = property(lambda self: self._out.read_text())
     err = property(lambda self: self._err.read_text())
@@ -99,8 +106,7 @@ async def test_serve_takes_flagd_options_and_logs_json(nursery, tmp_path, flag_f
 
     write_flags(flag_file, {"bad\nkey": {}})
     await eventually(lambda: "refused" in serving.err)
-    serving.process.send_signal(signal.SIGINT)
-    assert await serving.process.wait() == 0
+    assert await serving.interrupt() == 0
     lines = [json.loads(line) for line in serving.err.splitlines()]
     assert {"info", "warning"} == {line["level"] for line in lines}
 
@@ -177,8 +183,7 @@ async def test_watch_shows_each_change_and_outlasts_a_restart(nodes, nursery, tm
     await node.start()
     await eventually(lambda: "search added" in watching.out)
     assert "checkout removed" in watching.out
-    watching.process.send_signal(signal.SIGINT)
-    assert await watching.process.wait() == 130
+    assert await watching.interrupt() == 130
     assert "Traceback" not in watching.err
 
 
@@ -202,8 +207,7 @@ async def test_the_demo_does_what_it_says(nursery, tmp_path):
     assert b"Back soon" in done.stdout
     await edge.until_health(state="live")
 
-    demo.process.send_signal(signal.SIGINT)
-    assert await demo.process.wait() == 0
+    assert await demo.interrupt() == 0
     assert not flags.parent.exists()
     result = await run_relay("get", "--url", edge.url, stdin=subprocess.DEVNULL)
     assert result.returncode == 3
