@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -184,11 +184,6 @@ def _definition(key: str, given: Any, source: str, may_have_weights: bool) -> di
     if (targeting := given.get("targeting")) is not None:
         definition["targeting"] = with_whole_weights(targeting) if may_have_weights else targeting
     return definition
-
-
-def write_document(flags: Iterable[Flag]) -> bytes:
-    """The flags as flagd would send them. The same flags always give the same bytes."""
-    return canonical({"flags": {flag.key: Raw(flag.json) for flag in flags}})
 
 
 def _by_key(flags: dict[str, Raw] | list[Raw]) -> Iterator[tuple[str, Raw]]:

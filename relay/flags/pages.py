@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from itertools import batched
 from operator import attrgetter
 
-from relay.flags.document import write_document
-from relay.flags.flag import Changes, Flag
+from relay.flags.flag import Changes, Flag, canonical
 
 PAGE_FLAGS = 128  # A tenth of a millisecond to encode.
 
@@ -22,12 +21,18 @@ class _Page:
         self.flags = {flag.key: flag for flag in flags}
         self.members: memoryview | None = None
 
-    def encode(self) -> memoryview:
-        return memoryview(write_document(self.flags.values()))[len(_OPEN) : -len(_CLOSE)]
+    def pieces(self) -> list[bytes | memoryview]:
+        """Its flags as members of an object. They are not joined here, which would copy them."""
+        if self.members:
+            return [self.members]
+        pieces: list[bytes | memoryview] = []
+        for key in sorted(self.flags):
+            pieces += b",", canonical(key), b":", self.flags[key].json
+        return pieces[1:]
 
 
 class PagedDocument:
-    """It gives the same bytes as `write_document`. Each key may be in one flag set only."""
+    """The same flags always give the same bytes. Each key may be in one flag set only."""
 
     def __init__(self, flags: Iterable[Flag]) -> None:
         self._pages = _paginate("", flags)
@@ -48,16 +53,18 @@ class PagedDocument:
 
     def write(self) -> bytes:
         pages = [page for page in self._pages if page.flags]
-        pieces: list[bytes | memoryview] = [_OPEN]
+        pieces: list[bytes | memoryview] = []
+        sizes = []
         for page in pages:
-            pieces += page.members or page.encode(), b","
-        document = b"".join([*(pieces[:-1] if pages else pieces), _CLOSE])
+            pieces += b",", *(of_page := page.pieces())
+            sizes.append(sum(map(len, of_page)))
+        document = b"".join([_OPEN, *pieces[1:], _CLOSE])
 
         # The pages now refer to the document, so that its bytes are held only once.
         whole, at = memoryview(document), len(_OPEN)
-        for page, members in zip(pages, pieces[1::2], strict=True):
-            page.members = whole[at : at + len(members)]
-            at += len(members) + 1
+        for page, size in zip(pages, sizes, strict=True):
+            page.members = whole[at : at + size]
+            at += size + 1
         return document
 
 

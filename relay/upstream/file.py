@@ -46,6 +46,7 @@ async def follow_file(
             except Exception as error:  # No edit of a file may stop a node.
                 log.exception("a fault of ours stopped the reading of %s", name)
                 link.refuse(BadDocument(f"an internal error: {type(error).__name__}"))
+            del content  # It would be held until the next edit.
             intake.review()
             if not link.unreadable:
                 log.info("read %s: %d flags", name, len(link.flags))

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from relay.flags.document import MAX_BYTES, DocumentReader, write_document
+from relay.flags.document import MAX_BYTES, DocumentReader
 from relay.flags.errors import BadDocument, BadFlag
 from relay.flags.flag import digest
+from relay.flags.pages import PagedDocument
 from tests.support.changes import diff
 from tests.support.nodes import flag, in_set
 
@@ -45,7 +46,11 @@ def test_output_is_compact_and_sorted_whatever_the_input():
         b'{"off":false,"on":true}'
     )
     expected = b'{"flags":{"a":%b,"b":%b}}' % (each, each)
-    assert write_document(read(one).values()) == write_document(read(other).values()) == expected
+    assert (
+        PagedDocument(read(one).values()).write()
+        == PagedDocument(read(other).values()).write()
+        == expected
+    )
 
 
 def test_only_what_every_provider_accepts_is_kept():
@@ -133,7 +138,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing():
 
 @pytest.mark.parametrize("data", [b'{"flags":{}}', b'{"flags":[],"metadata":null,"other":1}'])
 def test_an_honest_empty_set(data):
-    assert write_document(read(data).values()) == b'{"flags":{}}'
+    assert PagedDocument(read(data).values()).write() == b'{"flags":{}}'
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openfeature.contrib.tools.flagd.core.model.flag import Flag as ProvidersFlag
 
-from relay.flags.document import DocumentReader, write_document
+from relay.flags.document import DocumentReader
 from relay.flags.entries import read_entries, write_entries
 from relay.flags.errors import BadDocument
 from relay.flags.flag import Flag, canonical
 from relay.flags.names import without_credentials
+from relay.flags.pages import PagedDocument
 from relay.flags.selector import BadSelector, Selector
 from relay.flags.yaml import yaml_to_json
 from relay.wire import protobuf, sync
@@ -64,7 +65,7 @@ def check_document(data):
             ProvidersFlag.from_dict(each.key, json.loads(each.json))
         # The next node must make the same bytes of them, by either protocol.
         again = DocumentReader("next")
-        assert {each.key: each for each in again.read(write_document(flags))} == {
+        assert {each.key: each for each in again.read(PagedDocument(flags).write())} == {
             each.key: each for each in flags
         }
         parts = write_entries({each.id: each for each in flags}, part_bytes=200)

@@ -2,12 +2,17 @@
 
 import random
 
+import msgspec
 import pytest
 
 from relay.flags import pages
-from relay.flags.document import write_document
 from relay.flags.flag import Flag
 from tests.support.changes import diff
+
+
+def write_document(flags):
+    members = {flag.key: msgspec.Raw(flag.json) for flag in flags}
+    return msgspec.json.encode({"flags": members}, order="deterministic")
 
 
 @pytest.mark.parametrize("seed", range(10))
