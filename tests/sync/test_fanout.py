@@ -13,7 +13,7 @@ import trio
 import trustme
 
 from relay.config.load import load_settings
-from relay.flags import document
+from relay.flags.pages import PagedDocument
 from relay.node import new_state
 from relay.serve import sync
 from relay.serve.fanout import Fanout
@@ -96,9 +96,9 @@ async def test_a_reader_has_30_seconds_to_average_32_kib_a_second(
 
 
 async def test_a_snapshot_is_encoded_once_for_all_who_ask(nodes, flag_file, crowd, monkeypatch):
-    calls, encode = [], document.canonical
+    calls, write = [], PagedDocument.write
+    monkeypatch.setattr(PagedDocument, "write", lambda pages: calls.append(pages) or write(pages))
     node = await nodes.start(flag_file)
-    monkeypatch.setattr(document, "canonical", lambda value: calls.append(value) or encode(value))
     for deltas in [False, True] * 10:
         await (await crowd.join(node, deltas=deltas)).next()
     async with Grpcio(node) as client:
