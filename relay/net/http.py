@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from relay.net.outlet import Outlet
 from relay.net.peer import Peer
 
@@ -18,10 +20,7 @@ type Takeover = EventStream | Upgrade
 type HttpHandler = Callable[[Request], Awaitable[Response | Takeover]]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Request:
-    """A whole request. A connection that repeats its last bytes hands over the same object."""
-
+class Request(msgspec.Struct, frozen=True):
     method: str
     path: str
     """Still percent-encoded."""

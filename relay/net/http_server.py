@@ -1,7 +1,6 @@
 """One client's HTTP/1.1 connection: requests in order, each through the handler.
 
-Pollers repeat the same bytes, so the last request is remembered as parsed. The handler still
-sees every one. Waiting for a request is always a checkpoint, so no client can starve another.
+Waiting for a request is always a checkpoint, so no client can starve another.
 """
 
 import logging
@@ -11,8 +10,8 @@ import trio
 
 from relay.net.budget import Share
 from relay.net.headers import has_token
-from relay.net.http import EventStream, HttpHandler, Request, Response, Upgrade
-from relay.net.http_request import BadRequest, Parsed, read_request
+from relay.net.http import EventStream, HttpHandler, Request, Response, Takeover, Upgrade
+from relay.net.http_request import BadRequest, Head, read_request
 from relay.net.http_response import BODILESS, last_words, plain_text, render_head
 from relay.net.link import Link
 from relay.net.link_outlet import ChunkOutlet, LinkOutlet
@@ -39,7 +38,6 @@ class HttpConnection:
         self._handler = handler
         self._idle_secs = idle_secs
         self._stall_secs = stall_secs
-        self._first_request = True
         self._draining = False
 
     def drain(self) -> None:
@@ -48,24 +46,24 @@ class HttpConnection:
 
     async def serve(self) -> None:
         """Serve until either side is done. Raise OSError if the link fails or times out."""
-        link = self._link
-        last: Parsed | None = None
+        link, share = self._link, self._share
+        first = True
         while data := await link.receive():
-            if last is None or data != last.raw:
-                if not (data := data.lstrip(b"\r\n")):  # Old clients send a blank line too many.
-                    continue
-                try:
-                    last = await self._read(data, last)
-                except BadRequest as error:
-                    link.write(last_words(error.status, str(error)))
-                    return
-            link.deadline = math.inf
-            request = last.request
+            if not (data := data.lstrip(b"\r\n")):  # Old clients send a blank line too many.
+                continue
+            if not first:  # For that one, the port has set a deadline.
+                link.deadline = trio.current_time() + self._stall_secs
+            try:
+                head, request = await read_request(link, data, self._peer, share)
+            except BadRequest as error:
+                link.write(last_words(error.status, str(error)))
+                return
+            first, link.deadline = False, math.inf
             try:
                 answer = await self._handler(request)
                 if isinstance(answer, Upgrade):
                     answer = _refuse_upgrade(request) or answer
-                close = self._draining or not last.keep_alive
+                close = self._draining or request.too_large or not head.keep_alive
                 if isinstance(answer, Response):
                     self._respond(request, answer, close)
             except Exception:
@@ -73,30 +71,16 @@ class HttpConnection:
                 answer, close = plain_text(500, "internal error; see the server's log"), True
                 self._respond(request, answer, close)
             if not isinstance(answer, Response):
-                await self._take_over(last, answer)
+                await self._take_over(head, request, answer)
                 return
-            del answer, request  # An idle connection must not keep old bodies alive.
-            if last.raw is None:
-                last = None
-                self._share.resize(0)
+            del answer, request, head, data  # An idle connection must not keep them alive.
+            if share.size:
+                share.resize(0)
             if link.unsent:
                 await link.flush(self._stall_secs)
             if close:
                 return
             link.deadline = trio.current_time() + self._idle_secs
-
-    async def _read(self, data: bytes, last: Parsed | None) -> Parsed:
-        link = self._link
-        if last is not None and last.raw is not None and data.startswith(last.raw):  # Pipelined.
-            link.unread(data[len(last.raw) :])
-            return last
-        if not self._first_request:  # For that one, the port has set a deadline.
-            link.deadline = trio.current_time() + self._stall_secs
-        self._first_request = False
-        try:
-            return await read_request(link, data, self._peer, self._share)
-        except TimeoutError:
-            raise BadRequest(408, "the request took too long to arrive") from None
 
     def _respond(self, request: Request, response: Response, close: bool) -> None:
         status, body = response.status, response.body
@@ -106,25 +90,25 @@ class HttpConnection:
         else:
             self._link.write_all([head, body], len(head) + len(body))
 
-    async def _take_over(self, parsed: Parsed, takeover: EventStream | Upgrade) -> None:
+    async def _take_over(self, head: Head, request: Request, takeover: Takeover) -> None:
         if isinstance(takeover, EventStream):
-            await self._stream_events(parsed, takeover)
+            await self._stream_events(head, takeover)
         else:
             from relay.net.websocket import serve_websocket  # Slow to import, and often unused.
 
-            await serve_websocket(self._link, parsed.request, takeover, self._stall_secs)
+            await serve_websocket(self._link, self._share, request, takeover, self._stall_secs)
 
-    async def _stream_events(self, parsed: Parsed, stream: EventStream) -> None:
+    async def _stream_events(self, head: Head, stream: EventStream) -> None:
         link = self._link
         headers = list(stream.headers)
         if not any(name.lower() == "content-type" for name, _ in headers):
             headers.append(("Content-Type", "text/event-stream"))
-        if parsed.modern:  # nginx speaks HTTP/1.0 to its upstreams unless told otherwise.
+        if head.modern:  # nginx speaks HTTP/1.0 to its upstreams unless told otherwise.
             headers.append(("Transfer-Encoding", "chunked"))
         link.write(render_head(200, headers, None, close=True))
-        if parsed.request.method == "HEAD":
+        if head.method == "HEAD":
             return
-        outlet = ChunkOutlet(link) if parsed.modern else LinkOutlet(link)
+        outlet = ChunkOutlet(link) if head.modern else LinkOutlet(link)
         async with background() as nursery:
             link.on_lost = nursery.cancel_scope.cancel
             nursery.start_soon(link.feed, lambda _: False)  # Only to notice a hang-up.
@@ -132,12 +116,12 @@ class HttpConnection:
                 await stream.run(outlet)
                 whole = not outlet.abandoned
             except Exception:
-                logger.exception("the event stream at %r failed", parsed.request.path)
+                logger.exception("the event stream at %r failed", head.path)
                 whole = False
             finally:
                 outlet.abandon()
             if whole:
-                if parsed.modern:
+                if head.modern:
                     link.write(b"0\r\n\r\n")
                 await link.flush(self._stall_secs)
 

@@ -25,6 +25,7 @@ from trio_websocket import (
 )
 from wsproto.utilities import ProtocolError
 
+from relay.net.budget import SPENT, Share
 from relay.net.dial import CONNECT_SECS, dial, reject_tls_reply
 from relay.net.errors import LinkError, explain, printable
 from relay.net.headers import decode_headers, encode_headers
@@ -39,7 +40,7 @@ MAX_HANDSHAKE_BYTES = 256 * 1024  # Of a server's answer. A refusal may come wit
 
 _NORMAL, _ABNORMAL, _TOO_BIG, _STATUS_BASE = 1000, 1006, 1009, 4000
 _SHORT, _MEDIUM, _LONG = struct.Struct(">BB"), struct.Struct(">BBH"), struct.Struct(">BBQ")
-_WHOLE_TEXT, _WHOLE_BINARY = 0x81, 0x82
+_WHOLE_TEXT, _WHOLE_BINARY, _CLOSE = 0x81, 0x82, 0x88
 _HANDSHAKE = (
     b"GET / HTTP/1.1\r\nHost: relay\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
     b"Sec-WebSocket-Version: 13\r\n%b: %b\r\n\r\n"
@@ -98,6 +99,7 @@ class WebSocket(LinkOutlet):
     def __init__(
         self,
         link: Link,
+        share: Share,
         stream: _LinkStream,
         connection: WebSocketConnection,
         *,
@@ -105,10 +107,12 @@ class WebSocket(LinkOutlet):
         stall_secs: float,
     ) -> None:
         super().__init__(link)
+        self._share = share
         self._stream = stream
         self._connection = connection
         self._opcode = _WHOLE_TEXT if text else _WHOLE_BINARY
         self._stall_secs = stall_secs
+        stream.received, stream.check = 0, self._hold
 
     @property
     def received(self) -> int:
@@ -117,9 +121,11 @@ class WebSocket(LinkOutlet):
     async def receive(self) -> bytes | None:
         """Return the next message, or None once the client has closed."""
         try:
-            return await _receive(self._connection)
+            message = await _receive(self._connection)
         except ConnectionClosed:
             return None
+        self._share.resize(0)
+        return message
 
     def send_nowait(self, *parts: bytes) -> None:
         size = sum(map(len, parts))
@@ -142,9 +148,16 @@ class WebSocket(LinkOutlet):
             self.abandon()
             raise stalled() from None
 
+    def _hold(self, data: bytes) -> None:
+        """All that has come since the last whole message counts against the node's budget."""
+        if not self._share.resize(self._share.size + len(data)):
+            status = (_STATUS_BASE + Status.UNAVAILABLE.value).to_bytes(2) + SPENT.encode()
+            self._link.write(_SHORT.pack(_CLOSE, len(status)) + status)
+            self._link.end()
+
 
 async def serve_websocket(
-    link: Link, request: Request, upgrade: Upgrade, stall_secs: float
+    link: Link, share: Share, request: Request, upgrade: Upgrade, stall_secs: float
 ) -> None:
     """Accept a request that has been checked, and run the handler until either side closes."""
     # trio-websocket wants to read the request itself, so it is given the part that it needs.
@@ -155,8 +168,9 @@ async def serve_websocket(
         stream = _LinkStream(link, nursery.cancel_scope.cancel)
         proposal = await wrap_server_stream(nursery, stream, max_message_size=MAX_BODY_BYTES)
         connection = await proposal.accept(extra_headers=encode_headers(upgrade.headers))
-        stream.received = 0
-        socket = WebSocket(link, stream, connection, text=upgrade.text, stall_secs=stall_secs)
+        socket = WebSocket(
+            link, share, stream, connection, text=upgrade.text, stall_secs=stall_secs
+        )
         code, reason = _NORMAL, None
         try:
             await upgrade.run(socket)

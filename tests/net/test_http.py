@@ -2,6 +2,7 @@ import httpx
 import pytest
 import trio
 
+from relay.net import http_request
 from relay.net.http import MAX_BODY_BYTES, MAX_HEAD_BYTES, EventStream, Response
 from tests.net.harness import (
     BIG,
@@ -59,15 +60,33 @@ async def test_a_target_in_absolute_form_gives_its_path():
     assert (seen[0].path, seen[0].query) == ("/b/c", "d")
 
 
-async def test_repeated_bytes_are_parsed_once_but_handled_every_time():
+async def test_a_repeated_head_is_parsed_once_and_its_bodies_are_kept_apart():
     seen = Recorder()
-    other = GET.replace(b"Host: a", b"Host: b")
-    async with serving(http=seen) as served, connect(served) as stream:
-        for number, text in enumerate([GET, GET, other, GET], 1):
-            await stream.send_all(text)
-            assert (await receive(stream)).endswith(b"%d" % number)
-    assert seen[0] is seen[1]
-    assert [request.headers["host"] for request in seen] == ["a", "a", "b", "a"]
+    sized = POST + b"Content-Length: 2\r\n\r\n"
+    other = sized.replace(b"Host: a", b"Host: b")
+    async with serving(http=seen) as served:
+        await exchange(served, sized + b"ab" + sized + b"cd" + other + b"ef")
+        await exchange(served, sized + b"\r\n")
+    assert seen[0].headers is seen[1].headers is seen[3].headers
+    assert seen[0].peer != seen[3].peer
+    assert [(request.headers["host"], request.body) for request in seen] == [
+        ("a", b"ab"),
+        ("a", b"cd"),
+        ("b", b"ef"),
+        ("a", b"\r\n"),
+    ]
+
+
+async def test_only_so_many_heads_are_remembered_and_only_small_ones(monkeypatch):
+    monkeypatch.setattr(http_request, "KNOWN_HEADS", 5)
+    monkeypatch.setattr(http_request, "_known", known := {})
+    long, busy = b"X: " + b"a" * 3000 + b"\r\n", b"".join(b"%d:\r\n" % n for n in range(40))
+    async with serving() as served:
+        data = await exchange(served, POST + long + b"\r\n" + POST + busy + b"\r\n")
+        assert [status for status, *_ in responses(data)] == [200, 200]
+        assert not known
+        await exchange(served, b"".join(POST + b"X: %d\r\n\r\n" % n for n in range(23)))
+    assert 0 < len(known) <= 5
 
 
 async def test_pipelined_requests_are_answered_in_order_wherever_they_are_cut():
@@ -178,10 +197,12 @@ async def test_the_limit_on_a_body(chunked, extra, status):
 async def test_a_client_that_expects_100_is_told_to_go_on_only_if_its_body_fits():
     expecting = POST + b"Expect: 100-continue\r\nContent-Length: %d\r\n\r\n"
     async with serving(http=Recorder()) as served, connect(served) as stream:
-        await stream.send_all(expecting % 2)
-        assert await receive(stream) == b"HTTP/1.1 100 Continue\r\n\r\n"
-        await stream.send_all(b"ok")
-        assert (await receive(stream)).startswith(b"HTTP/1.1 200")
+        chunked = POST + b"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n"
+        for head, body in [(expecting % 2, b"ok"), (chunked, b"0\r\n\r\n")] * 2:
+            await stream.send_all(head)
+            assert await receive(stream) == b"HTTP/1.1 100 Continue\r\n\r\n"
+            await stream.send_all(body)
+            assert (await receive(stream)).startswith(b"HTTP/1.1 200")
         await stream.send_all(expecting % 2_000_000)
         assert (await receive(stream)).startswith(b"HTTP/1.1 413")
 

@@ -7,6 +7,7 @@ import trio_websocket
 from grpclib.const import Status
 from grpclib.exceptions import GRPCError
 
+from relay.net import budget
 from relay.net.errors import LinkError
 from relay.net.http import MAX_BODY_BYTES, Response, Upgrade
 from relay.net.websocket import open_websocket
@@ -111,6 +112,28 @@ async def test_either_side_refuses_a_message_past_its_limit(limit, size):
         await socket.send(bytes(size))
         with pytest.raises(GRPCError, match=rf"RESOURCE_EXHAUSTED.* {size - 1} bytes"):
             await socket.receive()
+
+
+async def test_unfinished_messages_share_the_budget_for_large_requests(monkeypatch):
+    monkeypatch.setattr(budget, "BUDGET_BYTES", 100_000)
+    unfinished = b"\x82\xff" + MAX_BODY_BYTES.to_bytes(8) + bytes(4 + 150_000)
+    async with serving(http=upgrading(echo)) as served:
+        async with connect(served) as hoarder:
+            await hoarder.send_all(UPGRADE)
+            await hoarder.receive_some()
+            await hoarder.send_all(unfinished)
+            await until(lambda: served.port._budget.left < 20_000)
+            async with opening(served.number) as socket:
+                await socket.send(b"small")
+                assert await socket.receive() == b"small"
+                with pytest.raises(GRPCError, match=r"UNAVAILABLE.*large requests"):
+                    await socket.send(bytes(150_000))
+                    await socket.receive()
+        await until(lambda: not served.port.connections)
+        async with opening(served.number) as socket:
+            for _ in range(3):
+                await socket.send(bytes(150_000))
+                assert await socket.receive() == bytes(150_000)
 
 
 @pytest.mark.parametrize(
