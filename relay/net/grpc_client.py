@@ -69,7 +69,8 @@ class ClientCall(Stream):
 
     async def receive(self) -> bytes | None:
         """Return the next message, or None if the call has ended with OK."""
-        message = await self._next_message()
+        await self._wait_for_message()
+        message = self._take_message()
         if message is None:
             if self._error is not None:
                 raise self._error

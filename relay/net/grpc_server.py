@@ -5,7 +5,9 @@ A reset, the call's deadline and the loss of the connection cancel it.
 """
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache
+from types import MappingProxyType
 from typing import Literal
 
 import trio
@@ -17,7 +19,7 @@ from h2.events import DataReceived, Event, RemoteSettingsChanged, RequestReceive
 from h2.exceptions import ProtocolError
 
 from relay.net.budget import SPENT, Share
-from relay.net.h2_insides import MAX_STREAMS
+from relay.net.h2_insides import MAX_STREAMS, Fields, check_request
 from relay.net.headers import decode_headers, encode_headers
 from relay.net.http import MAX_HEAD_BYTES
 from relay.net.http2 import Connection, Stream
@@ -38,11 +40,35 @@ DEADLINE_SLACK_SECS = 1.5  # A client's own timer runs ahead by the latency and 
 RESET_BURST = MAX_STREAMS + 200
 RESETS_PER_SEC = 200
 
-_RESPONSE = [
+_RESPONSE = (
     (b":status", b"200"),
     (b"content-type", b"application/grpc"),
     (b"grpc-accept-encoding", b"gzip"),
-]
+)
+_OK = ((b"grpc-status", b"0"),)
+_TIMEOUT = b"grpc-timeout"
+
+
+@lru_cache(maxsize=256)  # A client's calls differ only in their method and their timeout.
+def _read_request(fields: Fields) -> Mapping[str, str]:
+    """Raises ProtocolError."""
+    check_request(fields)
+    return MappingProxyType(decode_headers(fields, join=False))
+
+
+@lru_cache(maxsize=16)
+def _response(headers: tuple[tuple[str, str], ...]) -> Fields:
+    return *_RESPONSE, *((name.lower(), value) for name, value in encode_headers(headers))
+
+
+def _status(error: GRPCError | None) -> Fields:
+    if error is None:
+        return _OK
+    code = (b"grpc-status", b"%d" % error.status.value)
+    if not error.message:
+        return (code,)
+    text = error.message[:MAX_STATUS_CHARS].encode(errors="replace").decode()
+    return code, (b"grpc-message", encode_grpc_message(text).strip().encode())
 
 
 class Call(Stream):
@@ -51,8 +77,10 @@ class Call(Stream):
     _connection: GrpcConnection
 
     def __init__(self, connection: GrpcConnection, request: RequestReceived) -> None:
+        """Raises ProtocolError if the request is malformed."""
         super().__init__(connection, request.stream_id, MAX_MESSAGE_BYTES)
-        self.headers = decode_headers(request.headers, join=False)
+        self._timeout = dict(request.headers).get(_TIMEOUT)
+        self.headers = _read_request(tuple([f for f in request.headers if f[0] != _TIMEOUT]))
         self.path = self.headers.get(":path", "")
         self.peer = connection.peer
         self.response_headers: list[tuple[str, str]] = []
@@ -65,9 +93,7 @@ class Call(Stream):
         self._answered = False
         self._truncated = False
         self._scope = trio.CancelScope()
-        self._oversized = (
-            sum(len(name) + len(value) for name, value in request.headers) > MAX_HEAD_BYTES
-        )
+        self._oversized = sum([len(n) + len(v) for n, v in request.headers]) > MAX_HEAD_BYTES
 
     @property
     def outcome(self) -> Literal["deadline_exceeded", "client_disconnect"] | None:
@@ -79,22 +105,28 @@ class Call(Stream):
     async def receive(self) -> bytes | None:
         """Return the next message, or None once the client has ended its side."""
         self._hold(0)
-        message = await self._next_message()
-        self._hold(len(message or b""))
-        if self._over_budget:
-            raise GRPCError(Status.UNAVAILABLE, SPENT)
-        if message is None:
+        await self._wait_for_message()
+        if (message := self.receive_nowait()) is None:
             await trio.lowlevel.checkpoint_if_cancelled()  # A lost client has not ended its side.
             if self._inbox:
                 raise GRPCError(Status.INTERNAL, "the request ends in the middle of a message")
         return message
 
-    def send_nowait(self, *parts: bytes) -> None:
+    def receive_nowait(self) -> bytes | None:
+        """Return the next message, or None unless all of it is here."""
+        message = self._take_message()
+        self._hold(len(message or b""))
+        if self._over_budget:
+            raise GRPCError(Status.UNAVAILABLE, SPENT)
+        return message
+
+    def send_nowait(self, *parts: bytes, last: bool = False) -> None:
+        """After the `last`, the handler returns at once, and the status goes in the same write."""
         if self._sending:
             if not self._answered:
-                self._connection.machine.send_headers(self.id, self._head())
+                self._connection.machine.answer(self.id, self._head())
                 self._answered = True
-            self._connection.send_message(self, parts)
+            self._connection.send_message(self, parts, last)
 
     async def send(self, *parts: bytes) -> None:
         """Send one message and wait until it has gone. Raise GRPCError if the client stalls."""
@@ -126,8 +158,8 @@ class Call(Stream):
             self.abandon()
             raise stalled()
 
-    def _head(self) -> list[tuple[bytes, bytes]]:
-        return _RESPONSE + encode_headers(self.response_headers)
+    def _head(self) -> Fields:
+        return _response(tuple(self.response_headers))
 
     def _disconnect(self) -> None:
         # A client resets a call at its deadline, a moment before our own timer would fire.
@@ -147,29 +179,30 @@ class Call(Stream):
                 except Exception as raised:
                     error = verdict(raised, repr(self.path))
                 self.on_ready = None
-                await self._wait_sent()
+                if self.unsent:
+                    await self._wait_sent()
         except Exception as raised:  # A stall, or a failure in the handler's clean-up.
             error = error or verdict(raised, repr(self.path))
         if error is None and self._scope.cancelled_caught:
             error = GRPCError(Status.DEADLINE_EXCEEDED, "the call's deadline has passed")
         if error is None and self._truncated:
             error = stalled()
-        self._finish(error or GRPCError(Status.OK))
+        self._finish(error)
 
     def _admit(self) -> None:
         if self._oversized:
             raise GRPCError(
                 Status.RESOURCE_EXHAUSTED, f"the metadata is over {MAX_HEAD_BYTES} bytes"
             )
-        if timeout := self.headers.get("grpc-timeout"):
+        if self._timeout:
             try:
-                secs = decode_timeout(timeout)
+                secs = decode_timeout(self._timeout.decode())
                 self._scope.deadline = trio.current_time() + secs
                 self._due_from = self._scope.deadline - min(DEADLINE_SLACK_SECS, secs / 10)
             except ValueError, OverflowError:
                 raise GRPCError(Status.INTERNAL, "the grpc-timeout is malformed") from None
 
-    def _finish(self, error: GRPCError) -> None:
+    def _finish(self, error: GRPCError | None) -> None:
         self.on_ready = None
         self._stop_sending()
         self._stop_receiving()
@@ -177,12 +210,8 @@ class Call(Stream):
         self._hold(0)
         connection = self._connection
         if connection.is_open(self.id):
-            trailers = [] if self._answered else self._head()
-            trailers.append((b"grpc-status", b"%d" % error.status.value))
-            if error.message:
-                text = error.message[:MAX_STATUS_CHARS].encode(errors="replace").decode()
-                trailers.append((b"grpc-message", encode_grpc_message(text).encode()))
-            connection.machine.send_headers(self.id, trailers, end_stream=True)
+            trailers = _status(error) if self._answered else self._head() + _status(error)
+            connection.machine.answer(self.id, trailers, end=True)
             connection.reset(self.id, ErrorCodes.NO_ERROR)  # If the client is still sending.
             connection.flush()
 
@@ -256,7 +285,12 @@ class GrpcConnection(Connection[Call]):
             self.reset(stream_id, ErrorCodes.REFUSED_STREAM)
             self._count_reset()
             return
-        call = Call(self, request)
+        try:
+            call = Call(self, request)
+        except ProtocolError:
+            self.reset(stream_id, ErrorCodes.PROTOCOL_ERROR)
+            self._count_reset()
+            return
         if not call.headers.get("content-type", "").startswith("application/grpc"):
             self._refuse(stream_id, b"415")
         elif call.headers[":method"] != "POST":
@@ -268,8 +302,8 @@ class GrpcConnection(Connection[Call]):
 
     def _refuse(self, stream_id: int, http_status: bytes) -> None:
         hint = b"HTTP/2 on this port is for gRPC; use HTTP/1.1 for anything else"
-        headers = [(b":status", http_status), (b"grpc-status", b"13"), (b"grpc-message", hint)]
-        self.machine.send_headers(stream_id, headers, end_stream=True)
+        headers = (b":status", http_status), (b"grpc-status", b"13"), (b"grpc-message", hint)
+        self.machine.answer(stream_id, headers, end=True)
         self.reset(stream_id, ErrorCodes.NO_ERROR)
 
     async def _run(self, call: Call) -> None:

@@ -6,7 +6,7 @@ the behaviour of an unmodified h2.
 """
 
 import struct
-from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import hpack
@@ -16,10 +16,14 @@ from h2.errors import ErrorCodes
 from h2.events import ConnectionTerminated, Event
 from h2.exceptions import FrameTooLargeError
 from h2.settings import SettingCodes, Settings
+from h2.stream import StreamInputs
+from h2.utilities import HeaderValidationFlags, validate_headers
 from hyperframe.frame import Frame, GoAwayFrame, SettingsFrame
 
 from relay.net.data_frames import FRAME_HEADER
 from relay.net.http import MAX_HEAD_BYTES
+
+type Fields = tuple[tuple[bytes, bytes], ...]
 
 MAX_STREAMS = 1000  # Per connection. Proxies put many subscribers on one.
 SERVER_WINDOW = 65_535  # The protocol's default. Requests are small.
@@ -29,6 +33,10 @@ _MAX_WINDOW = 2**31 - 1
 _SMALL_FRAME = struct.Struct(">IBII")  # A frame's header and the first word of its payload.
 _PING, _WINDOW_UPDATE = 8 << 8 | 0x6, 4 << 8 | 0x8  # Each with its only valid length.
 _PING_ACK = FRAME_HEADER.pack(_PING, 0x1, 0)
+_HEADERS, _END_STREAM, _END_HEADERS = 0x1, 0x1, 0x4
+_A_REQUEST = HeaderValidationFlags(
+    is_client=False, is_trailer=False, is_response_header=False, is_push_promise=False
+)
 
 
 def _settings(*, client: bool, max_streams: int) -> Settings:
@@ -45,7 +53,23 @@ def _settings(*, client: bool, max_streams: int) -> Settings:
 # connection for one stream too many, so it is told of no limit and the server refuses the stream.
 _ANNOUNCED = {side: _settings(client=side, max_streams=MAX_STREAMS) for side in (False, True)}
 _ENFORCED = {side: _settings(client=side, max_streams=2**31) for side in (False, True)}
-_CONFIG = {side: H2Configuration(client_side=side) for side in (False, True)}
+_CONFIG = {
+    True: H2Configuration(client_side=True),
+    False: H2Configuration(
+        client_side=False, validate_inbound_headers=False, normalize_inbound_headers=False
+    ),
+}
+
+
+def check_request(fields: Fields) -> None:
+    """Raise ProtocolError where h2 would. The server does this itself, to remember the result."""
+    list(validate_headers(fields, _A_REQUEST))
+
+
+@lru_cache(maxsize=256)
+def _header_block(fields: Fields) -> bytes:
+    """It leaves the peer's table alone, so it is the same on every connection."""
+    return hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*f) for f in fields], False)
 
 
 class _Values(list[int]):
@@ -57,19 +81,12 @@ class _Values(list[int]):
         return self.pop(0)
 
 
-class _PlainEncoder(hpack.Encoder):
-    """Huffman coding in Python doubles the cost of a reply's headers, to save a few bytes."""
-
-    def encode(self, headers: Iterable[Any], huffman: bool = False) -> bytes:
-        return super().encode(headers, huffman)
-
-
 class Machine(H2Connection):
     MAX_CLOSED_STREAMS = 2 * MAX_STREAMS  # The default takes 8 MB on a busy connection.
 
     def __init__(self, *, client: bool) -> None:
         super().__init__(_CONFIG[client])
-        self.encoder = _PlainEncoder()
+        self._sweep_at = 0
         remote: dict[Any, Any] = self.remote_settings._settings
         remote.update({code: _Values(values) for code, values in remote.items()})
         self.local_settings = _ANNOUNCED[client]
@@ -116,6 +133,21 @@ class Machine(H2Connection):
             raise FrameTooLargeError("a frame is longer than the limit")
         return events
 
+    def answer(self, stream_id: int, fields: Fields, *, end: bool = False) -> None:
+        """Like `send_headers`, for a response's headers or trailers that fit one frame."""
+        state = self.streams[stream_id].state_machine
+        state.process_input(StreamInputs.SEND_HEADERS)
+        if end:
+            state.process_input(StreamInputs.SEND_END_STREAM)
+        block = _header_block(fields)
+        if self.encoder.header_table.resized:  # The next block has to acknowledge that.
+            block = self.encoder.encode([]) + block
+        flags = _END_HEADERS | _END_STREAM if end else _END_HEADERS
+        self.add_output(FRAME_HEADER.pack(len(block) << 8 | _HEADERS, flags, stream_id) + block)
+
+    def add_output(self, frames: bytes) -> None:
+        self._data_to_send += frames
+
     def spend(self, stream_id: int, least: int, most: int) -> int:
         """Debit the send windows for DATA that the caller frames. Return the size, or else 0."""
         stream = self.streams[stream_id]
@@ -140,6 +172,14 @@ class Machine(H2Connection):
     def release(self) -> None:
         """Break h2's reference cycle, so that its memory is freed with no garbage collection."""
         self._frame_dispatch_table.clear()
+
+    @property
+    def open_inbound_streams(self) -> int:
+        # h2 asks at each new stream, and walks them all to count them and forget the closed ones.
+        # It has no limit to hold them to, so now and then is enough.
+        if len(self.streams) >= self._sweep_at:
+            self._sweep_at = 2 * super().open_inbound_streams + 8
+        return len(self.streams)
 
     def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Frame], list[Event]]:
         # Unknown settings are to be ignored. h2 would store all 65,536 of them, in 45 MB.

@@ -92,29 +92,32 @@ class Stream:
             connection.machine.increment_flow_control_window(self._window_used, self.id)
             self._window_used = 0
 
-    async def _fill(self, size: int) -> bool:
-        """Wait until the inbox holds `size` bytes. Return False if the input ends first."""
-        while len(self._inbox) < size and self._receiving:
+    async def _wait_for_message(self) -> None:
+        """Until the inbox holds a whole one, or none will come."""
+        if not self._receiving or not self._missing():
+            await trio.lowlevel.checkpoint()
+        while self._receiving and (missing := self._missing()):
             self._open_window()
             self._connection.flush()
-            self._wanted = size
+            self._wanted = len(self._inbox) + missing
             try:
                 await self._arrived.wait()
             finally:
                 self._wanted = 0
-        return len(self._inbox) >= size
 
-    async def _next_message(self) -> bytes | None:
-        """Return the next message, or None if no whole one will come. Safe to cancel."""
-        if len(self._inbox) >= _PREFIX.size or not self._receiving:
-            await trio.lowlevel.checkpoint()
-        if not await self._fill(_PREFIX.size):
+    def _missing(self) -> int:
+        """How many bytes the next message lacks, or its prefix does."""
+        if len(self._inbox) < _PREFIX.size:
+            return _PREFIX.size - len(self._inbox)
+        size: int = _PREFIX.unpack_from(self._inbox)[1]
+        self._check_size(size)
+        return max(0, _PREFIX.size + size - len(self._inbox))
+
+    def _take_message(self) -> bytes | None:
+        if self._missing():
             return None
         compressed, size = _PREFIX.unpack_from(self._inbox)
-        self._check_size(size)
         end = _PREFIX.size + size
-        if not await self._fill(end):
-            return None
         message = bytes(memoryview(self._inbox)[_PREFIX.size : end])
         del self._inbox[:end]
         return self._decompress(message) if compressed else message
@@ -193,14 +196,18 @@ class Connection[S: Stream](ABC):
         if self.machine.output_bytes and not self.link.unsent:
             self.link.write(self.machine.data_to_send())
 
-    def send_message(self, stream: Stream, parts: tuple[bytes, ...]) -> None:
+    def send_message(self, stream: Stream, parts: tuple[bytes, ...], more: bool = False) -> None:
+        """With `more`, a small one waits for the next `flush`."""
         link, machine = self.link, self.machine
         size = sum(map(len, parts))
         framed = _PREFIX.size + size
         behind = stream._queued or link.unsent
         if size <= SMALL_BYTES and not behind and machine.spend(stream.id, framed, framed):
-            control = machine.data_to_send() if machine.output_bytes else b""
             head = _SMALL_HEAD.pack(framed << 8, 0, stream.id, 0, size)
+            if more:
+                machine.add_output(b"".join((head, *parts)))
+                return
+            control = machine.data_to_send() if machine.output_bytes else b""
             link.write(b"".join((control, head, *parts)))
             if link.unsent:
                 stream._in_link = framed

@@ -82,7 +82,9 @@ class Gate:
             raise GRPCError(Status.UNAVAILABLE, f"this method has its limit of {MAX_CALLS} calls")
         self._calls[route.path] += 1
         try:
-            request = await _first_message(call)
+            request = call.receive_nowait()
+            if request is None:
+                request = await _first_message(call)
             if isinstance(route, OpenGrpcRoute):
                 return await route.handler(call, request)
             key = route.key_in_request(request) if route.key_in_request else None

@@ -104,7 +104,7 @@ class Health:
         if status is Serving.SERVICE_UNKNOWN:
             raise GRPCError(Status.NOT_FOUND, "that service is not served here")
         call.response_headers = age_headers(self._state)
-        await call.send(bytes(HealthCheckResponse(status)))
+        call.send_nowait(bytes(HealthCheckResponse(status)), last=True)
 
     async def _watch(self, call: Call, data: bytes) -> None:
         service, told = parse_opening(HealthCheckRequest, data).service, None

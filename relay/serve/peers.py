@@ -73,7 +73,7 @@ class PeerService:
         delivery = await self.delivery(inquiry)
         if not reads_reasons:
             delivery.in_force = [entry.redacted() for entry in delivery.in_force]
-        await call.send(bytes(v1.ConfirmResponse(canonical(delivery))))
+        call.send_nowait(bytes(v1.ConfirmResponse(canonical(delivery))), last=True)
 
     def _admit_a_replica(self, visitor: Visitor) -> bool:
         """Whether it may read reasons. Asked before each message, as its key may be revoked."""

@@ -78,7 +78,7 @@ class SyncService:
     async def _fetch_all(self, call: Call, data: bytes, visitor: Visitor) -> None:
         view = visitor.view(_selector(call, _request(data)))
         visitor.require_known_source(view)
-        await call.send(*_snapshot(view, self._state))
+        call.send_nowait(*_snapshot(view, self._state), last=True)
 
     async def _get_metadata(self, call: Call, data: bytes) -> None:
         """The Python provider cannot send a key here, and gives up unless this succeeds."""
@@ -91,7 +91,7 @@ class SyncService:
                 raise
             context = b"{}"
         call.response_headers = age_headers(self._state)
-        await call.send(sync.metadata_message(context))
+        call.send_nowait(sync.metadata_message(context), last=True)
 
 
 def _snapshot(view: View, state: NodeState, *more: bytes) -> Message:

@@ -11,7 +11,7 @@ from benchmarks import Missing
 from benchmarks.backend import Backend, Style
 from benchmarks.baselines import control
 from benchmarks.flags import Change, Flags
-from benchmarks.load.client import Client, Endpoint
+from benchmarks.load.client import Endpoint, Listener
 from benchmarks.load.crowd import Crowd, Timing
 from benchmarks.load.grpc import GROWN, SILENT, Manner
 from benchmarks.load.subscriber import Subscriber
@@ -28,7 +28,7 @@ class Fanout:
     """A server, its subscribers, and the way to make it send them a change."""
 
     flags: Flags
-    crowd: Crowd[Client]
+    crowd: Crowd[Listener]
     prepare: Callable[[Change], Callable[[], None]]
 
     def once(self, flag_sets: Iterable[str] = ()) -> Timing:
@@ -50,7 +50,7 @@ class Fanout:
                 timings.append(self.once(flag_sets))
         return timings
 
-    def join(self, count: int, connect: Callable[[int], Client]) -> Timing:
+    def join(self, count: int, connect: Callable[[int], Listener]) -> Timing:
         timing = self.crowd.join(count, connect)
         self.crowd.check(self.flags)
         return timing
@@ -71,7 +71,7 @@ def relay(
     with (
         Backend(flags, style) as backend,
         run.servers.relay(backend, tls=tls, **settings) as server,
-        Crowd[Client](server) as crowd,
+        Crowd[Listener](server) as crowd,
     ):
         yield Fanout(flags, crowd, backend.prepare)
 
@@ -127,7 +127,7 @@ def _flagd(run: Run, backend: Backend, *, tls: bool) -> Iterator[Fanout]:
     with backend:
         if run.quick:
             raise Missing("flagd's fan-out is too slow for a quick run")
-        with run.servers.flagd(backend, tls=tls) as server, Crowd[Client](server) as crowd:
+        with run.servers.flagd(backend, tls=tls) as server, Crowd[Listener](server) as crowd:
             yield Fanout(backend.flags, crowd, backend.prepare)
 
 
@@ -144,7 +144,7 @@ def _of_baseline(run: Run, module: str, deltas: bool, manner: Manner, tls: bool)
 
     with (
         run.servers.fanout_baseline(module, first, tls=tls) as server,
-        Crowd[Client](server) as crowd,
+        Crowd[Listener](server) as crowd,
     ):
         fanout = Fanout(flags, crowd, prepare)
         subscribe(run, fanout, deltas=deltas, manner=manner, tls=tls)

@@ -121,7 +121,9 @@ async def test_calls_wait_for_the_servers_limit_on_streams():
             answers.extend([await call.receive(), await call.receive()])
 
     answers = []
-    with grpcio_server(options=[("grpc.max_concurrent_streams", 5)]) as number:
+    # By default grpcio goes on counting a stream for a moment after it has ended it.
+    options = [("grpc.max_concurrent_streams", 5), ("grpc.http.overload_protection", 0)]
+    with grpcio_server(options=options) as number:
         async with (
             open_channel("127.0.0.1", number, tls=None) as channel,
             trio.open_nursery() as nursery,

@@ -320,6 +320,17 @@ async def test_large_requests_share_one_budget_and_small_ones_always_pass(monkey
         assert await other.status(other.call(data=large, **options)) is Status.OK
 
 
+@pytest.mark.parametrize("bad", [{"Upper": "case"}, {"te": "gzip"}, {":path": ""}, {"a": "b\nc"}])
+async def test_a_malformed_request_fails_alone(bad):
+    async with serving() as served, bare_grpc(served) as client:
+        client.h2.config.validate_outbound_headers = False
+        client.h2.config.normalize_outbound_headers = False
+        refused = client.call(data=prefixed(b"x"), end=True, headers=bad)
+        assert await client.status(client.call(data=prefixed(b"x"), end=True)) is Status.OK
+        (reset,) = client.seen(h2.events.StreamReset, refused)
+        assert reset.error_code == ErrorCodes.PROTOCOL_ERROR
+
+
 async def test_one_stream_too_many_is_refused_and_the_rest_go_on():
     waiter = Waiter()
     async with serving(grpc=waiter) as served, bare_grpc(served) as client:

@@ -3,6 +3,7 @@
 import h2.config
 import h2.connection
 import h2.events
+import h2.settings
 import pytest
 from h2.exceptions import ProtocolError
 from hypothesis import given, settings
@@ -112,6 +113,26 @@ def test_spending_debits_what_sending_would():
     assert windows(ours) == windows(theirs)
     assert ours.spend(3, 65_000, 65_000) == 0
     assert ours.spend(3, 1, 65_000) == theirs.local_flow_control_window(3)
+
+
+@pytest.mark.parametrize("table_size", [0, 4096])
+def test_an_answer_reads_as_h2s_own_and_closes_the_stream_alike(table_size):
+    head, trailers = ((b":status", b"200"), (b"a", b"1")), ((b"grpc-status", b"0"),)
+    client, server = BareGrpc(None), Machine(client=False)
+    client.h2.update_settings({h2.settings.SettingCodes.HEADER_TABLE_SIZE: table_size})
+    for _ in range(50):
+        stream_id = client.call(data=b"", end=True)
+        server.receive(client.h2.data_to_send())
+        server.answer(stream_id, head)
+        server.answer(stream_id, trailers, end=True)
+        events = client.h2.receive_data(server.data_to_send())
+        assert [event.headers for event in events if hasattr(event, "headers")] == [
+            [(":status", "200"), ("a", "1")],
+            [("grpc-status", "0")],
+        ]
+        assert isinstance(events[-1], h2.events.StreamEnded)
+        assert server.streams[stream_id].closed
+    assert len(server.streams) < 10
 
 
 def test_h2_still_needs_its_goaway_mended():

@@ -50,14 +50,14 @@ class Resolver:
             raise GRPCError(Status.INVALID_ARGUMENT, f"the value does not fit Resolve{kind.name}")
         if service == wire.V1 and _lacks_a_default(result):
             raise GRPCError(Status.NOT_FOUND, f"flag {key[:200]!r} has no default variant")
-        call.send_nowait(Form(kind.response, view.lens.selector).encode(result))
+        call.send_nowait(Form(kind.response, view.lens.selector).encode(result), last=True)
 
     async def _resolve_all(self, call: Call, data: bytes, visitor: Visitor) -> None:
         context = wire.read_resolve_all(data)
         view = visitor.view(call.headers.get(SELECTOR_HEADER, ""))
         selector = view.lens.selector
         parts = await self._evaluator.all(view, context, Form(_part_of_all, selector))
-        call.send_nowait(*parts, wire.resolve_all_end(selector_metadata(selector)))
+        call.send_nowait(*parts, wire.resolve_all_end(selector_metadata(selector)), last=True)
 
 
 def _lacks_a_default(result: Result) -> bool:

@@ -35,7 +35,9 @@ class Caller(GrpcClient):
             raise Failure("a call to ResolveBoolean ended with no answer")
         self.answers += 1
         self.message = b""
-        self.call(b"%b%d%b" % (self._before, next(_users), self._after))
+        # What is left of its deadline differs from call to call, as a literal field in HPACK.
+        timeout = b"\0\x0cgrpc-timeout\x08%du" % (5_000_000 - self.answers % 1000)
+        self.call(b"%b%d%b" % (self._before, next(_users), self._after), more_headers=timeout)
 
 
 def call_rate(server: Process, port: int, key: str, secs: int) -> Rate:

@@ -5,7 +5,7 @@ import json
 
 import msgspec
 
-from benchmarks.load.client import Client, Endpoint
+from benchmarks.load.client import Endpoint, Listener
 from benchmarks.load.grpc import NODE, GrpcClient
 from benchmarks.load.websocket import WebSocketClient
 from benchmarks.wire import Fields, field
@@ -13,7 +13,7 @@ from benchmarks.wire import Fields, field
 _numbers = itertools.count()
 
 
-class Child(Client):
+class Child(Listener):
     _revision = 0
     _snapshot = b""
 

@@ -3,6 +3,7 @@
 import socket
 import ssl
 import struct
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from benchmarks import Failure
@@ -24,7 +25,7 @@ class Endpoint:
     tls: ssl.SSLContext | None = None
 
 
-class Client:
+class Client(ABC):
     selector = ""
     deltas = True
 
@@ -64,8 +65,9 @@ class Client:
         self.received += size
         self.parse(_BUFFER[:size])
 
+    @abstractmethod
     def parse(self, data: memoryview) -> None:
-        raise NotImplementedError
+        """Take the next bytes, which are overwritten afterwards."""
 
     def keeps(self, size: int) -> bool:
         return self.witness or size <= SMALL_BYTES
@@ -75,10 +77,14 @@ class Client:
         if self.waiting and (size > SMALL_BYTES or self.marker in message):
             self.waiting, self.size, self.message = False, size, message
 
+
+class Listener(Client):
+    """A client that is sent flags."""
+
+    @abstractmethod
     def essence(self) -> object:
         """What `message` must have in common with that of any other client of its kind."""
-        raise NotImplementedError
 
+    @abstractmethod
     def flags(self) -> dict[str, bytes]:
         """The JSON of each flag in `message`, by key."""
-        raise NotImplementedError

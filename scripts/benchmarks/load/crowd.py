@@ -13,7 +13,7 @@ import msgspec
 
 from benchmarks import Failure
 from benchmarks.flags import Change, Flags
-from benchmarks.load.client import Client
+from benchmarks.load.client import Client, Listener
 from benchmarks.process import PATIENCE_SECS, Process
 
 WITNESS_EVERY = 100
@@ -108,9 +108,9 @@ class Crowd[C: Client]:
         while self.read(QUIET_SECS):
             pass
 
-    def models(self) -> list[C]:
+    def models[L: Listener](self: Crowd[L]) -> list[L]:
         """One witness of each kind of client, having checked that the rest were sent the same."""
-        kinds = defaultdict[object, list[C]](list)
+        kinds = defaultdict[object, list[L]](list)
         for client in self.clients.values():
             kinds[type(client), client.deltas, client.selector].append(client)
         models = []
@@ -123,7 +123,7 @@ class Crowd[C: Client]:
             models.append(model)
         return models
 
-    def check(self, flags: Flags, change: Change | None = None) -> None:
+    def check(self: Crowd[Listener], flags: Flags, change: Change | None = None) -> None:
         """Raise unless each client was last sent `change`, or with none given, all its flags."""
         for client in self.models():
             flag_set = client.selector.removeprefix("flagSetId=")

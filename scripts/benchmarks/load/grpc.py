@@ -74,10 +74,10 @@ class GrpcClient(Client):
         self.call(request, end=end)
         self.flush()
 
-    def call(self, request: bytes, *, end: bool = True) -> None:
+    def call(self, request: bytes, *, end: bool = True, more_headers: bytes = b"") -> None:
         self._stream += 2
         self._stream_owed = 0
-        headers = self._headers[self._stream > 1]
+        headers = self._headers[self._stream > 1] + more_headers
         self.out += wire.frame(wire.HEADERS, wire.END_HEADERS, self._stream, headers)
         self.send(request, end=end)
 

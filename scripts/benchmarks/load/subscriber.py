@@ -3,7 +3,7 @@
 import msgspec
 
 from benchmarks import Failure
-from benchmarks.load.client import Endpoint
+from benchmarks.load.client import Endpoint, Listener
 from benchmarks.load.grpc import GROWN, GrpcClient, Manner
 from benchmarks.wire import SYNC_FLAGS, Fields, field
 
@@ -12,7 +12,7 @@ class _Document(msgspec.Struct):
     flags: dict[str, msgspec.Raw]
 
 
-class Subscriber(GrpcClient):
+class Subscriber(Listener, GrpcClient):
     def __init__(
         self, endpoint: Endpoint, *, deltas: bool, manner: Manner = GROWN, selector: str = ""
     ) -> None:

@@ -10,7 +10,7 @@ from benchmarks import fanout
 from benchmarks.backend import Backend, Style
 from benchmarks.flags import Flags
 from benchmarks.load.child import GrpcChild
-from benchmarks.load.client import Client, Endpoint
+from benchmarks.load.client import Endpoint, Listener
 from benchmarks.load.crowd import Crowd, Timing
 from benchmarks.load.http import Request, fetch
 from benchmarks.load.subscriber import Subscriber
@@ -99,7 +99,7 @@ def sending(run: Run, table: Table) -> None:
     with fanout.relay(run, flags) as relay:
         crowd, address = relay.crowd, Endpoint(relay.crowd.server.port)
         one_set = f"flagSetId={flags.sets[0]}"
-        kinds: dict[str, Callable[[int], Client]] = {
+        kinds: dict[str, Callable[[int], Listener]] = {
             "snapshots": lambda _: Subscriber(address, deltas=False),
             "one set's snapshots": lambda _: Subscriber(address, deltas=False, selector=one_set),
             "per-flag deltas": lambda _: Subscriber(address, deltas=True),
@@ -161,7 +161,7 @@ def _receive(run: Run, backend: Backend, server: Process) -> dict[str, float]:
         server.wait_until(lambda: backend.subscriptions > before, "it reconnected")
 
     changes = [cost(backend.prepare(flags.change())) for _ in range(run.rounds(9))]
-    with Crowd[Client](server) as crowd:  # To see that the changes were applied.
+    with Crowd[Listener](server) as crowd:  # To see that the changes were applied.
         last = flags.change()
         crowd.join(1, lambda _: Subscriber(Endpoint(server.port), deltas=False))
         crowd.await_change(last.marker, backend.prepare(last))
