@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -28,6 +28,14 @@ class _Document(msgspec.Struct):
 
 class _Keyed(msgspec.Struct):
     key: str
+
+
+class _Read(msgspec.Struct, gc=False):
+    """What a definition's text gave."""
+
+    text: Raw
+    flag: Flag | BadFlag
+    size: int
 
 
 def size_of(entry: Flag | BadFlag | None) -> int:
@@ -66,7 +74,7 @@ class DocumentReader:
         self._preamble = b""
         self._evaluators = Evaluators({})
         self._metadata: dict[str, Any] = {}
-        self._recent: dict[tuple[str, bytes], Flag] = {}
+        self._recent: dict[str | bytes, _Read] = {}
 
     @property
     def flag_set(self) -> str:
@@ -81,14 +89,17 @@ class DocumentReader:
             self._evaluators = Evaluators(document.evaluators or {})
             self._metadata = _scalars(document.metadata)
 
-        recent, allowance = {}, self.allowance()
-        for key, raw in _by_key(document.flags):
-            text = key, bytes(raw)
-            flag = self._recent.get(text) or self.read_flag(*text)
-            allowance.spend(size_of(flag))
-            if isinstance(flag, Flag):
-                recent[text] = flag
-            yield flag
+        before, recent, size = self._recent, dict[str | bytes, _Read](), 0
+        for place, (name, text) in enumerate(_named(document.flags), 1):
+            read = before.get(name)
+            if read is None or read.text != text:
+                key = name if isinstance(name, str) else _key_in(text, place)
+                flag = self.read_flag(key, json := bytes(text))
+                read = _Read(Raw(json), flag, size_of(flag))
+            recent[name] = read
+            if (size := size + read.size) > self._max_bytes:
+                self.check_size(size)
+            yield read.flag
         self._recent = recent
 
     def read_strictly(self, data: bytes) -> Iterator[Flag]:
@@ -186,16 +197,16 @@ def _definition(key: str, given: Any, source: str, may_have_weights: bool) -> di
     return definition
 
 
-def _by_key(flags: dict[str, Raw] | list[Raw]) -> Iterator[tuple[str, Raw]]:
-    if isinstance(flags, dict):
-        yield from flags.items()
-        return
-    for place, raw in enumerate(flags, 1):
-        try:
-            key = msgspec.json.decode(raw, type=_Keyed).key
-        except ValueError, RecursionError:
-            raise BadDocument(f'item {place} of "flags" is not an object with a "key"') from None
-        yield key, raw
+def _named(flags: dict[str, Raw] | list[Raw]) -> Iterable[tuple[str | bytes, Raw]]:
+    """In a list a key may be there once for each set, so there a definition goes by its text."""
+    return flags.items() if isinstance(flags, dict) else ((bytes(text), text) for text in flags)
+
+
+def _key_in(definition: Raw, place: int) -> str:
+    try:
+        return msgspec.json.decode(definition, type=_Keyed).key
+    except ValueError, RecursionError:
+        raise BadDocument(f'item {place} of "flags" is not an object with a "key"') from None
 
 
 def _line(data: bytes, at: int) -> str:

@@ -1,6 +1,7 @@
 """One flag, checked and encoded once. Comparing, hashing and serving all use those bytes."""
 
 import hashlib
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -19,6 +20,8 @@ canonical = msgspec.json.Encoder(order="deterministic").encode
 
 
 class Flag(msgspec.Struct, frozen=True, gc=False):
+    id: FlagId
+    """Made once, since every table that holds the flag is keyed by it."""
     flag_set: str
     key: str
     source: str
@@ -30,12 +33,12 @@ class Flag(msgspec.Struct, frozen=True, gc=False):
     def of(cls, key: str, definition: Mapping[str, Any]) -> Self:
         """Freeze a definition that is already in the form that providers accept."""
         flag_set = flag_set_of(definition.get("metadata"))
-        json = canonical(definition)
-        return cls(flag_set, key, definition.get("source", ""), json, fingerprint(key, json))
+        return cls.encoded((flag_set, key), definition.get("source", ""), canonical(definition))
 
-    @property
-    def id(self) -> FlagId:
-        return self.flag_set, self.key
+    @classmethod
+    def encoded(cls, flag_id: FlagId, source: str, json: bytes) -> Self:
+        flag_set, key = sys.intern(flag_id[0]), flag_id[1]
+        return cls((flag_set, key), flag_set, key, sys.intern(source), json, fingerprint(key, json))
 
     def definition(self) -> dict[str, Any]:
         """A copy of the definition that the caller may change."""

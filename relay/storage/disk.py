@@ -5,13 +5,13 @@ import tempfile
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes, *, mode: int = 0o600) -> None:
+def write_atomically(path: Path, *data: bytes, mode: int = 0o600) -> None:
     """Replace `path` with `data`, durably. It blocks, so a node calls it in a thread."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".draft")
     try:
         with os.fdopen(descriptor, "wb") as file:
             os.fchmod(descriptor, mode)
-            file.write(data)
+            file.writelines(data)
             file.flush()
             os.fsync(descriptor)
         Path(draft).replace(path)

@@ -74,7 +74,8 @@ async def write_export(source: Source, key: Ed25519PrivateKey) -> bytes:
 
 def sign(payload: bytes, key: Ed25519PrivateKey) -> bytes:
     signature = base64.b64encode(key.sign(fgs.label("export") + payload)).decode()
-    return fgs.join("export", f"{key_id(key.public_key().public_bytes_raw())}:{signature}", payload)
+    seal = f"{key_id(key.public_key().public_bytes_raw())}:{signature}"
+    return fgs.first_line("export", seal) + payload
 
 
 async def read_export(data: bytes, trusted: TrustedKeys) -> Export:

@@ -8,7 +8,6 @@ Only what a node has already accepted is sealed, so flags are not checked again 
 """
 
 import itertools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Self
 
@@ -17,7 +16,7 @@ import trio
 
 from relay.flags.entries import read_entries, write_entries
 from relay.flags.errors import BadDocument
-from relay.flags.flag import Changes, Flag, FlagId, fingerprint
+from relay.flags.flag import Changes, Flag, FlagId
 from relay.state.clients import Client
 from relay.state.freshness import Freshness
 from relay.state.source import Fractional, Lineage, Source
@@ -97,8 +96,8 @@ def label(kind: Kind) -> bytes:
     return b"relay %b %d " % (kind.encode(), VERSION)
 
 
-def join(kind: Kind, seal: str, payload: bytes) -> bytes:
-    return b"".join([label(kind), seal.encode(), b"\n", payload])
+def first_line(kind: Kind, seal: str) -> bytes:
+    return label(kind) + seal.encode() + b"\n"
 
 
 def split(kind: Kind, data: bytes) -> tuple[str, bytes]:
@@ -151,10 +150,10 @@ _read_source = msgspec.json.Decoder(_Sourced).decode
 def _read_line(line: bytes) -> Iterator[tuple[FlagId, Flag | None]]:
     try:
         for flag_id, json in read_entries(line):
-            flag = None
-            if json is not None:
-                source = sys.intern(_read_source(json).source)
-                flag = Flag(*flag_id, source, json, fingerprint(flag_id[1], json))
-            yield flag_id, flag
+            if json is None:
+                yield flag_id, None
+            else:
+                flag = Flag.encoded(flag_id, _read_source(json).source, json)
+                yield flag.id, flag
     except (BadDocument, ValueError, RecursionError) as error:
         raise BadFile(f"its flags are unreadable: {error}") from None

@@ -145,8 +145,9 @@ class LocalSnapshot:
             standing, started = self._standing(), trio.current_time()
             try:
                 await self._write(self._source.freshness)
-            except OSError as error:
-                message = f"cannot write {self._path}: {error.strerror}"
+            except (OSError, MemoryError) as error:
+                cause = error.strerror if isinstance(error, OSError) else "not enough memory"
+                message = f"cannot write {self._path}: {cause}"
                 outcome = "serving on, but a restart would lose the changes since the last write"
                 self._state.problems.report(self._subject, "disk", message, outcome=outcome)
                 self._state.meters.count("snapshot_writes", outcome="failed")
@@ -198,16 +199,16 @@ class LocalSnapshot:
         return hmac.digest((self._secret() or "").encode(), self._owner, "sha256")
 
 
-def _seal(key: bytes, payload: bytes) -> str:
+def _seal(key: bytes, *payload: bytes) -> str:
     mac = hmac.new(key, fgs.label("local"), "sha256")
-    mac.update(payload)
+    for piece in payload:
+        mac.update(piece)
     return mac.hexdigest()
 
 
 def _write(path: Path, key: bytes, lines: list[bytes]) -> str:
-    payload = b"".join(lines)
-    seal = _seal(key, payload)
-    write_atomically(path, fgs.join("local", seal, payload))
+    seal = _seal(key, *lines)
+    write_atomically(path, fgs.first_line("local", seal), *lines)
     return seal
 
 

@@ -12,7 +12,7 @@ Whenever what we serve is not what the link says, the age grows.
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import msgspec
@@ -137,7 +137,7 @@ class Intake:
         if link.whole_at is None:
             return False
         if link is self.feeder:
-            if not (link.polled and link.dirty is None):
+            if not (link.polled and link.dirty):
                 return True
         elif self.feeder is not None:
             settled = trio.current_time() >= self._settles_at(link)
@@ -168,6 +168,8 @@ class Intake:
         return bool(theirs and ours and theirs.is_older_than(ours, trio.current_time()))
 
     def _hand_over(self, link: Link | None) -> None:
+        if self.feeder is not None:
+            self.feeder.dirty = None
         self.feeder = link
         if link is None:
             self._cut_off(trio.current_time())
@@ -186,7 +188,11 @@ class Intake:
             in_grace = now < self._grace_ends and source_hash(flag.source) not in vouched_for
             return in_grace or flag.key in refused_keys
 
-        to_look_at = {*source.flags, *link.flags} if link.dirty is None else link.dirty | self._kept
+        to_look_at: Iterable[FlagId]
+        if link.dirty is None:
+            to_look_at = [*link.flags, *(at for at in source.flags if at not in link.flags)]
+        else:
+            to_look_at = link.dirty | self._kept
         changes: dict[FlagId, Flag | None] = {}
         link.dirty, self._kept = set(), set()
         for flag_id in to_look_at:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import trio
@@ -55,15 +56,38 @@ class Link:
 
     def replace(self, entries: Entries) -> None:
         """Take a snapshot. Raises BadDocument, with nothing changed, if it is too large."""
-        self._resize(sum(map(size_of, entries.values())))
-        self.flags, self.refused, self.dirty = {}, {}, None
-        self._put(entries)
+        flags = self.flags
+        # A reader gives the same object for a flag that has not changed, and most have not.
+        changes = {at: entry for at, entry in entries.items() if flags.get(at) is not entry}
+        if self.refused or len(entries) - len(changes.keys() - flags) < len(flags):
+            changes |= {at: None for at in chain(flags, self.refused) if at not in entries}
+        starts_afresh = self.whole_at is not None and not self.appeared
+        self.update(changes)
+        if starts_afresh:
+            self._note_sources(flags.values())
 
     def update(self, entries: Entries) -> None:
         """Take a delta. Raises as `replace` does."""
-        old = (self.flags.get(flag_id) or self.refused.get(flag_id) for flag_id in entries)
-        self._resize(self._size + sum(map(size_of, entries.values())) - sum(map(size_of, old)))
-        self._put(entries)
+        flags, refused = self.flags, self.refused
+        size = self._size + sum(map(size_of, entries.values()))
+        if self._size:
+            size -= sum(size_of(flags.get(at) or refused.get(at)) for at in entries)
+        check_size(size, self._max_bytes)
+        self._size = size
+        for at, entry in entries.items():
+            if refused:
+                refused.pop(at, None)
+            if isinstance(entry, Flag):
+                flags[at] = entry
+            else:
+                flags.pop(at, None)
+                if entry is not None:
+                    refused[at] = entry
+                    self._meters.count("refused_updates", kind="flag")
+        self._note_sources(entries.values())
+        self.unreadable = None
+        if self.whole_at is None:
+            self.whole_at = trio.current_time()
         if self.dirty is not None:
             self.dirty.update(entries)
 
@@ -72,28 +96,10 @@ class Link:
         self.unreadable = str(error)
         self._meters.count("refused_updates", kind="document")
 
-    def _resize(self, size: int) -> None:
-        check_size(size, self._max_bytes)
-        self._size = size
-
-    def _put(self, entries: Entries) -> None:
-        sources = set()
-        for flag_id, entry in entries.items():
-            if self.refused:
-                self.refused.pop(flag_id, None)
-            if isinstance(entry, Flag):
-                self.flags[flag_id] = entry
-                sources.add(entry.source)
-            else:
-                self.flags.pop(flag_id, None)
-                if entry is not None:
-                    self.refused[flag_id] = entry
-                    self._meters.count("refused_updates", kind="flag")
+    def _note_sources(self, entries: Iterable[Flag | BadFlag | None]) -> None:
+        sources = {entry.source for entry in entries if isinstance(entry, Flag)}
         if not (hashes := set(map(source_hash, sources))) <= self.appeared:
             self.appeared |= hashes
-        self.unreadable = None
-        if self.whole_at is None:
-            self.whole_at = trio.current_time()
 
 
 async def paced[T](items: Iterable[T]) -> list[T]:

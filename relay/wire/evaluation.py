@@ -14,14 +14,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from betterproto2 import encode_varint
-
 from relay.flags.errors import MAX_DEPTH
 from relay.flags.evaluation import Result
 from relay.flags.flag import canonical
 from relay.wire.generated.flagd.evaluation import v1, v2
 from relay.wire.generated.google.protobuf import Struct, Value
-from relay.wire.protobuf import BadMessage, varint
+from relay.wire.protobuf import BadMessage, delimited, varint
 
 V1, V2 = "/flagd.evaluation.v1.Service", "/flagd.evaluation.v2.Service"
 
@@ -186,13 +184,9 @@ def change_events(kinds: Mapping[str, str]) -> list[bytes]:
         if not parts or len(parts[-1]) + len(member) > MAX_EVENT_BYTES:
             parts.append(bytearray())
         parts[-1] += member
-    data = (_member("flags", _field(_STRUCT, bytes(part))) for part in parts)
-    return [event("configuration_change") + _field(_SECOND, each) for each in data]
+    data = (_member("flags", delimited(_STRUCT, bytes(part))) for part in parts)
+    return [event("configuration_change") + delimited(_SECOND, each) for each in data]
 
 
 def _member(name: str, value: bytes) -> bytes:
-    return _field(_FIRST, _field(_FIRST, name.encode()) + _field(_SECOND, value))
-
-
-def _field(tag: int, content: bytes) -> bytes:
-    return b"%c%b%b" % (tag, encode_varint(len(content)), content)
+    return delimited(_FIRST, delimited(_FIRST, name.encode()) + delimited(_SECOND, value))

@@ -87,6 +87,13 @@ def _message(kind: Any, data: memoryview, room: int) -> Any:
     return kind(**values)
 
 
+def delimited(tag: int, content: bytes) -> bytes:
+    """Write one field directly, for messages that may hold thousands."""
+    if (size := len(content)) < 0x80:
+        return b"%c%c%b" % (tag, size, content)
+    return b"%c%b%b" % (tag, betterproto2.encode_varint(size), content)
+
+
 def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     value = 0
     for shift in range(0, 70, 7):

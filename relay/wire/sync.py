@@ -21,12 +21,16 @@ from relay.wire.generated.flagd.sync.v1 import (
     SyncFlagsResponse,
 )
 from relay.wire.generated.google.protobuf import Struct
-from relay.wire.protobuf import BadMessage
+from relay.wire.protobuf import BadMessage, delimited
 
 SERVICE = "flagd.sync.v1.FlagSyncService"
 SYNC_FLAGS = f"/{SERVICE}/SyncFlags"
 FETCH_ALL_FLAGS = f"/{SERVICE}/FetchAllFlags"
 GET_METADATA = f"/{SERVICE}/GetMetadata"
+
+_IS_DELTA = bytes(SyncFlagsResponse(is_delta=True))
+_UPSERT, _DELETE = bytes(FlagOp(op=FlagOpOp.UPSERT)), bytes(FlagOp(op=FlagOpOp.DELETE))
+_FLAG_KEY, _FLAG_SET_ID, _FLAG_JSON, _FLAG_OPS = 0x12, 0x1A, 0x22, 0x22  # Their tags.
 
 
 def snapshot_message(document: bytes) -> tuple[bytes, bytes]:
@@ -38,16 +42,15 @@ def snapshot_message(document: bytes) -> tuple[bytes, bytes]:
 
 
 def delta_message(changes: Changes) -> bytes:
-    ops = [
-        FlagOp(
-            op=FlagOpOp.UPSERT if flag else FlagOpOp.DELETE,
-            flag_key=key,
-            flag_set_id=flag_set or None,
-            flag_json=flag.json.decode() if flag else "",
-        )
-        for (flag_set, key), flag in changes.items()
-    ]
-    return bytes(SyncFlagsResponse(is_delta=True, flag_ops=ops))
+    fields = [_IS_DELTA]
+    for (flag_set, key), flag in changes.items():
+        op = (_UPSERT if flag else _DELETE) + delimited(_FLAG_KEY, key.encode())
+        if flag_set:
+            op += delimited(_FLAG_SET_ID, flag_set.encode())
+        if flag:
+            op += delimited(_FLAG_JSON, flag.json)
+        fields.append(delimited(_FLAG_OPS, op))
+    return b"".join(fields)
 
 
 @functools.lru_cache(maxsize=2)

@@ -142,6 +142,25 @@ def test_protobuf_that_we_accept_is_accepted_by_googles_parser_too(kind, sample)
                 assert getattr(ours, field.name) == value
 
 
+@given(st.dictionaries(st.tuples(st.text(), st.text(min_size=1)), st.none() | st.integers(1, 300)))
+def test_a_delta_is_what_googles_protobuf_would_write(sizes):
+    changes = {
+        at: None if size is None else Flag.encoded(at, "", b"1" * size)
+        for at, size in sizes.items()
+    }
+    ops = [
+        {
+            "op": sync_v1.FlagOpOp.UPSERT if each else sync_v1.FlagOpOp.DELETE,
+            "flag_key": key,
+            "flag_set_id": flag_set or None,
+            "flag_json": each and each.json,
+        }
+        for (flag_set, key), each in changes.items()
+    ]
+    expected = pb.SyncFlagsResponse(is_delta=True, flag_ops=ops).SerializeToString()
+    assert sync.delta_message(changes) == expected
+
+
 def test_protobuf_skips_unknown_fields():
     unknown = b"\xf8\x01\x05" + b"\xfa\x01\x01x" + b"\xfd\x011234" + b"\xf9\x0112345678"
     assert parse(sync_v1.SyncFlagsRequest, unknown + b"\x12\x01a" + unknown).selector == "a"

@@ -13,6 +13,7 @@ import trio
 
 from relay.config.errors import BadSetting
 from relay.state.clients import hash_key
+from relay.storage import fgs
 from relay.storage.fgs import FLAGS_PER_LINE
 from tests.support.forwarder import Forwarder
 from tests.support.nodes import defaults, eventually, flag, in_set, write_flags
@@ -300,6 +301,21 @@ async def test_a_full_disk_is_reported_and_survived(nodes, flag_file):
     await edge.until_health(problems=[])
     assert b"flag-499" in stored(edge)
     assert edge.log.count("cannot write") == 1
+
+
+async def test_running_out_of_memory_for_a_snapshot_is_survived(nodes, flag_file, monkeypatch):
+    async def run_out(*arguments):
+        raise MemoryError
+
+    async def is_reported():
+        return "not enough memory" in str((await node.health())["problems"])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fgs, "encode", run_out)
+        node = await nodes.start(flag_file, heartbeat_secs=0.2)
+        await eventually(is_reported)
+    await node.until_health(problems=[], ready=True)
+    assert b"checkout" in stored(node)
 
 
 async def test_a_state_folder_that_cannot_be_made_is_survived(nodes, flag_file):
