@@ -1,9 +1,11 @@
 """One change to many subscribers, timed the same way whichever server sends it."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -21,6 +23,7 @@ from benchmarks.wire import field
 
 FLAGS = 2000
 SUBSCRIBERS = 1000
+TURNS = 7
 
 
 @dataclass
@@ -89,20 +92,59 @@ def subscribe(
     return fanout.join(count, lambda _: Subscriber(address, deltas=deltas, manner=manner))
 
 
-def of_relay(
-    run: Run, *, deltas: bool, manner: Manner = GROWN, tls: bool = False, style: Style = "deltas"
-) -> Timing:
-    with relay(run, Flags(FLAGS), style=style, tls=tls) as fanout:
-        subscribe(run, fanout, deltas=deltas, manner=manner, tls=tls)
-        return fanout.median(_rounds(run, deltas))
+def in_turns(run: Run, *stages: Fanout, rounds: int) -> list[Timing]:
+    """Each one's median. They take turns, so that the machine's drift falls on all alike."""
+    timings: list[list[Timing]] = [[] for _ in stages]
+    for _ in range(run.rounds(TURNS)):
+        for stage, its_timings in zip(stages, timings, strict=True):
+            its_timings += stage.each(rounds)
+            stage.crowd.server.wait_until_idle()
+    return [Timing.median(each) for each in timings]
 
 
-def of_grpcio(run: Run, *, deltas: bool, manner: Manner = GROWN, tls: bool = False) -> Timing:
-    return _of_baseline(run, "grpcio_fanout", deltas, manner, tls)
+@dataclass(frozen=True)
+class Contest:
+    """Servers for one kind of subscriber, each with a thousand of them."""
 
+    run: Run
+    deltas: bool
+    manner: Manner = GROWN
+    tls: bool = False
 
-def of_send_loop(run: Run, *, deltas: bool) -> Timing:
-    return _of_baseline(run, "send_loop", deltas, SILENT, tls=False)
+    def time(self, *stages: Fanout) -> list[Timing]:
+        return in_turns(self.run, *stages, rounds=6 if self.deltas else 2)
+
+    @contextlib.contextmanager
+    def relay(self, style: Style = "deltas") -> Iterator[Fanout]:
+        with relay(self.run, Flags(FLAGS), style=style, tls=self.tls) as stage:
+            self.subscribe(stage)
+            yield stage
+
+    def grpcio(self) -> AbstractContextManager[Fanout]:
+        return self._baseline("grpcio_fanout")
+
+    def send_loop(self) -> AbstractContextManager[Fanout]:
+        return replace(self, manner=SILENT)._baseline("send_loop")
+
+    def subscribe(self, stage: Fanout) -> None:
+        subscribe(self.run, stage, deltas=self.deltas, manner=self.manner, tls=self.tls)
+
+    @contextlib.contextmanager
+    def _baseline(self, module: str) -> Iterator[Fanout]:
+        flags, revisions = Flags(FLAGS), itertools.count(2)
+        first = flags.snapshot() + (field(5, 1) if self.deltas else b"")
+
+        def prepare(change: Change) -> Callable[[], None]:
+            if self.deltas:
+                return control.hand_over(server, flags.delta(change) + field(5, next(revisions)))
+            return control.hand_over(server, flags.snapshot())
+
+        with (
+            self.run.servers.fanout_baseline(module, first, tls=self.tls) as server,
+            Crowd[Listener](server) as crowd,
+        ):
+            self.subscribe(stage := Fanout(flags, crowd, prepare))
+            yield stage
 
 
 @cache
@@ -129,27 +171,3 @@ def _flagd(run: Run, backend: Backend, *, tls: bool) -> Iterator[Fanout]:
             raise Missing("flagd's fan-out is too slow for a quick run")
         with run.servers.flagd(backend, tls=tls) as server, Crowd[Listener](server) as crowd:
             yield Fanout(backend.flags, crowd, backend.prepare)
-
-
-def _of_baseline(run: Run, module: str, deltas: bool, manner: Manner, tls: bool) -> Timing:
-    flags = Flags(FLAGS)
-    revision = 1
-    first = flags.snapshot() + (field(5, revision) if deltas else b"")
-
-    def prepare(change: Change) -> Callable[[], None]:
-        nonlocal revision
-        revision += 1
-        message = flags.delta(change) + field(5, revision) if deltas else flags.snapshot()
-        return control.hand_over(server, message)
-
-    with (
-        run.servers.fanout_baseline(module, first, tls=tls) as server,
-        Crowd[Listener](server) as crowd,
-    ):
-        fanout = Fanout(flags, crowd, prepare)
-        subscribe(run, fanout, deltas=deltas, manner=manner, tls=tls)
-        return fanout.median(_rounds(run, deltas))
-
-
-def _rounds(run: Run, deltas: bool) -> int:
-    return run.rounds(41 if deltas else 9)

@@ -1,12 +1,17 @@
 """Evaluation, for a different user on every request, against flagd and against bare h11."""
 
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
 import msgspec
 
 from benchmarks import Failure, fanout
 from benchmarks.backend import Backend
 from benchmarks.flags import USER, Flags
 from benchmarks.load.caller import call_rate
-from benchmarks.load.http import Request, Wrk, fetch, rate
+from benchmarks.load.http import Rate, Request, Wrk, fetch, rate
 from benchmarks.process import PATIENCE_SECS
 from benchmarks.report import LINEAR, Table
 from benchmarks.run import Run, if_installed
@@ -36,47 +41,68 @@ def _values(port: int) -> list[dict[str, object]]:
     return [{flag["key"]: flag.get("value") for flag in reply["flags"]} for reply in replies]
 
 
+def _in_turns(run: Run, loads: Mapping[str, Callable[[], Rate]], table: Table) -> list[Rate]:
+    """Each one's median over several seconds, so that the machine's drift falls on all alike."""
+    turns = [[load() for load in loads.values()] for _ in range(2 * run.load_secs - 1)]
+    rates = [Rate.median(each) for each in zip(*turns, strict=True)]
+    table.figures.update(zip(loads, (each.figures() for each in rates), strict=True))
+    return rates
+
+
 def bulk(run: Run, table: Table) -> None:
     """OFREP, every flag at once"""
-    rates, values = {}, {}
-    for count in (FLAGS, 5000):
-        with Backend(Flags(count)) as backend, run.servers.relay(backend) as relay:
+    with ExitStack() as stack:
+        loads, values = {}, {}
+        for count in (FLAGS, 5000):
+            backend = stack.enter_context(Backend(Flags(count)))
+            relay = stack.enter_context(run.servers.relay(backend))
             values[count] = _values(relay.port)
             if len(values[count][0]) != count:
                 raise Failure(f"the relay evaluated {len(values[count][0])} flags of {count}")
-            rates[count] = rate(relay, ofrep(), run.load_secs, connections=FEW)
-        table.figures[f"relay, {count:,} flags"] = rates[count].figures()
-    growth = rates[5000].cpu / 5000 / (rates[FLAGS].cpu / FLAGS)
+            loads[f"relay, {count:,} flags"] = partial(rate, relay, ofrep(), 1, connections=FEW)
+        with if_installed(table):
+            backend = stack.enter_context(Backend(Flags(FLAGS)))
+            flagd = stack.enter_context(run.servers.flagd(backend))
+            if _values(flagd.ofrep_port) != values[FLAGS]:
+                raise Failure("the relay and flagd give a user different values")
+            loads["flagd, 350 flags"] = partial(
+                rate, flagd, ofrep(), 1, connections=FEW, port=flagd.ofrep_port
+            )
+        few, many, *theirs = _in_turns(run, loads, table)
+    growth = many.cpu / 5000 / (few.cpu / FLAGS)
     table.at_most("CPU for each flag, at 5,000 against 350", growth, LINEAR)
-    with if_installed(table), Backend(Flags(FLAGS)) as backend, run.servers.flagd(backend) as flagd:
-        if _values(flagd.ofrep_port) != values[FLAGS]:
-            raise Failure("the relay and flagd give a user different values")
-        theirs = rate(flagd, ofrep(), run.load_secs, connections=FEW, port=flagd.ofrep_port)
-        table.figures["flagd, 350 flags"] = theirs.figures()
-        table.at_least("Rate, against flagd", rates[FLAGS].per_second / theirs.per_second, 3)
+    if theirs:
+        table.at_least("Rate, against flagd", few.per_second / theirs[0].per_second, 3)
 
 
 def single(run: Run, table: Table) -> None:
     """One flag, a percentage rollout, by OFREP and in RPC mode"""
-    flags = Flags(FLAGS)
-    key = rollout(flags)
-    with Backend(flags) as backend, run.servers.relay(backend) as relay:
-        reply = fetch(relay.port, ofrep(key).numbered(0)).body
-        ours = rate(relay, ofrep(key), run.load_secs)
-        our_calls = call_rate(relay, relay.port, key, run.load_secs)
-    table.figures["relay, OFREP"] = ours.figures()
-    table.figures["relay, RPC"] = our_calls.figures()
-    with run.servers.h11_constant(reply) as h11:
-        constant = rate(h11, ofrep(key), run.load_secs)
-    table.figures["h11 on trio, a constant reply"] = constant.figures()
-    table.at_least("OFREP, against h11's rate", ours.per_second / constant.per_second, 0.6)
-    with if_installed(table), Backend(flags) as backend, run.servers.flagd(backend) as flagd:
-        theirs = rate(flagd, ofrep(key), run.load_secs, port=flagd.ofrep_port)
-        their_calls = call_rate(flagd, flagd.rpc_port, key, run.load_secs)
-        table.figures["flagd, OFREP"] = theirs.figures()
-        table.figures["flagd, RPC"] = their_calls.figures()
-        table.compare("OFREP, against flagd's rate", ours.per_second / theirs.per_second)
-        table.compare("RPC, against flagd's rate", our_calls.per_second / their_calls.per_second)
+    key = rollout(Flags(FLAGS))
+    request = ofrep(key)
+    traced = replace(request, headers={**request.headers, "X-Request-Id": "%d"})
+    with ExitStack() as stack:
+        relay = stack.enter_context(run.servers.relay(stack.enter_context(Backend(Flags(FLAGS)))))
+        reply = fetch(relay.port, request.numbered(0)).body
+        h11 = stack.enter_context(run.servers.h11_constant(reply))
+        loads = {
+            "relay, OFREP": partial(rate, relay, request, 1),
+            "relay, OFREP, no head repeats": partial(rate, relay, traced, 1),
+            "relay, RPC": partial(call_rate, relay, relay.port, key, 1),
+            "h11 on trio, a constant reply": partial(rate, h11, request, 1),
+        }
+        with if_installed(table):
+            backend = stack.enter_context(Backend(Flags(FLAGS)))
+            flagd = stack.enter_context(run.servers.flagd(backend))
+            loads["flagd, OFREP"] = partial(rate, flagd, request, 1, port=flagd.ofrep_port)
+            loads["flagd, RPC"] = partial(call_rate, flagd, flagd.rpc_port, key, 1)
+        rates = [each.per_second for each in _in_turns(run, loads, table)]
+    ours, unrepeated, our_calls, constant, *theirs = rates
+    table.at_least("OFREP, against h11's rate", ours / constant, 0.6)
+    table.at_least("The same when no head repeats", unrepeated / constant, 0.6)
+    if theirs:
+        table.compare("OFREP, against flagd's rate", ours / theirs[0])
+        table.compare("OFREP when no head repeats, against flagd's", unrepeated / theirs[0])
+        table.compare("RPC, against flagd's rate", our_calls / theirs[1])
 
 
 def busy(run: Run, table: Table) -> None:

@@ -26,14 +26,19 @@ def snapshots(run: Run, table: Table) -> None:
 
 
 def _against_peers(run: Run, table: Table, *, deltas: bool, flagd_target: float) -> None:
-    ours = fanout.of_relay(run, deltas=deltas)
+    contest = fanout.Contest(run, deltas)
+    with (
+        contest.relay() as relay,
+        contest.relay("snapshots") as below_snapshots,
+        contest.send_loop() as send_loop,
+        contest.grpcio() as grpcio,
+    ):
+        ours, fed_snapshots, floor, peer = contest.time(relay, below_snapshots, send_loop, grpcio)
     table.figures["relay"] = ours.figures()
-    fed_snapshots = fanout.of_relay(run, deltas=deltas, style="snapshots")
     table.figures["relay, below a backend with no deltas"] = fed_snapshots.figures()
-    floor = fanout.of_send_loop(run, deltas=deltas)
     table.figures["a bare send loop"] = floor.figures()
     table.compare("CPU, against the bare send loop", ours.cpu / floor.cpu)
-    faster(table, "grpcio", ours, fanout.of_grpcio(run, deltas=deltas), 2)
+    faster(table, "grpcio", ours, peer, 2)
     with if_installed(table):
         _, theirs = fanout.of_flagd(run)
         faster(table, "flagd", ours, theirs, flagd_target)
@@ -42,20 +47,22 @@ def _against_peers(run: Run, table: Table, *, deltas: bool, flagd_target: float)
 
 def window(run: Run, table: Table) -> None:
     """One flag of 2,000 changes, for 1,000 stock subscribers with a fixed 64 KiB window"""
-    ours = fanout.of_relay(run, deltas=False, manner=FIXED)
+    contest = fanout.Contest(run, deltas=False, manner=FIXED)
+    with contest.relay() as relay, contest.grpcio() as grpcio:
+        ours, theirs = contest.time(relay, grpcio)
     table.figures["relay"] = ours.figures()
-    faster(table, "grpcio", ours, fanout.of_grpcio(run, deltas=False, manner=FIXED), 1.5)
+    faster(table, "grpcio", ours, theirs, 1.5)
 
 
 def hop(run: Run, table: Table) -> None:
     """One change through one relay, to one delta subscriber"""
-    timings = []
-    for count in (1000, 100_000):
-        with fanout.relay(run, Flags(count)) as relay:
+    with fanout.relay(run, Flags(1000)) as few, fanout.relay(run, Flags(100_000)) as many:
+        for relay in (few, many):
             fanout.subscribe(run, relay, 1, deltas=True)
-            timings.append(relay.median(run.rounds(101)))
-        table.figures[f"{count:,} flags"] = timings[-1].figures()
-    table.at_most("Time at 100,000 flags, against 1,000", timings[1].secs / timings[0].secs, 2)
+        small, large = fanout.in_turns(run, few, many, rounds=15)
+    table.figures["1,000 flags"] = small.figures()
+    table.figures["100,000 flags"] = large.figures()
+    table.at_most("Time at 100,000 flags, against 1,000", large.secs / small.secs, 2)
 
 
 def connect(run: Run, table: Table) -> None:
