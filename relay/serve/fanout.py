@@ -33,7 +33,7 @@ type _Blocked = dict[Subscriber, tuple[float, int] | None]
 NOWHERE = -1
 """The cursor of a subscriber that has been sent nothing."""
 
-TURN_SECS = 0.002  # How long to send before probes, pings and replies get a turn.
+TURN_SECS = 0.004  # How long to send before probes, pings and replies get a turn.
 SHARE_SECS = 0.25  # How long a message may be reused: some of them say what time it is.
 
 

@@ -8,7 +8,7 @@ import signal
 import ssl
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Self
@@ -152,15 +152,39 @@ def rate(
     port: int = 0,
     connections: int = CONNECTIONS,
 ) -> Rate:
+    with _loaded(server, request, secs, expect=expect, port=port, connections=connections) as end:
+        return end()
+
+
+def rates_together(loads: Sequence[tuple[Process, Request]], secs: int, expect: int) -> list[Rate]:
+    """The servers share their core, so each request's CPU is measured in the same conditions."""
+    with contextlib.ExitStack() as stack:
+        ends = [stack.enter_context(_loaded(*load, secs, expect=expect)) for load in loads]
+        return [end() for end in ends]
+
+
+@contextlib.contextmanager
+def _loaded(
+    server: Process,
+    request: Request,
+    secs: int,
+    *,
+    expect: int,
+    port: int = 0,
+    connections: int = CONNECTIONS,
+) -> Iterator[Callable[[], Rate]]:
+    """Yields a call that waits for the load to end."""
     port = port or server.port
-    sample = fetch(port, request.numbered(0), expect=expect)
+    body = len(fetch(port, request.numbered(0), expect=expect).body)
+
+    def end() -> Rate:
+        requests, taken, size = wrk.result()
+        # wrk takes any status under 400 as good. The size tells a 200 from a 304, or a cut body.
+        if not 0.9 * body <= size / requests <= 1.1 * body + 1000:
+            raise Failure(f"replies averaged {size // requests} bytes, for a body of {body}")
+        return Rate(requests / taken, (server.cpu() - cpu) / requests)
+
     with server.measured():
         cpu = server.cpu()
         with Wrk.running(port, request, secs, connections) as wrk:
-            requests, taken, size = wrk.result()
-        cpu = server.cpu() - cpu
-    # wrk takes any status under 400 as good. The size tells a 200 from a 304, or a cut body.
-    body = len(sample.body)
-    if not 0.9 * body <= size / requests <= 1.1 * body + 1000:
-        raise Failure(f"replies averaged {size // requests} bytes, for a body of {body}")
-    return Rate(requests / taken, cpu / requests)
+            yield end

@@ -1,13 +1,14 @@
 """What metrics cost, on the work that counts the most events for the least time."""
 
 import contextlib
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from functools import partial
 
 from benchmarks import fanout
 from benchmarks.flags import Flags
-from benchmarks.load.http import Request, fetch, rate
+from benchmarks.load.http import Request, fetch, rates_together
 from benchmarks.report import Table
 from benchmarks.rows.evaluation import ofrep, rollout
 from benchmarks.rows.polling import FLAGS, request_for
@@ -18,22 +19,6 @@ SCRAPE_SECS = 15  # Prometheus's example settings; its default is a minute.
 
 def cost(run: Run, table: Table) -> None:
     """CPU with metrics on, and with OTEL_SDK_DISABLED=true"""
-
-    def change(relay: fanout.Fanout) -> float:
-        return relay.once().cpu
-
-    def poll(relay: fanout.Fanout) -> float:
-        server = relay.crowd.server
-        return rate(server, request_for(server, 304, {}), 1, expect=304).cpu
-
-    def evaluate(relay: fanout.Fanout) -> float:
-        return rate(relay.crowd.server, ofrep(rollout(relay.flags)), 1).cpu
-
-    works: dict[str, tuple[Callable[[fanout.Fanout], float], int]] = {
-        "a change for 1,000 subscribers": (change, run.rounds(61)),
-        "a 304": (poll, run.load_secs),
-        "an evaluation": (evaluate, run.load_secs),
-    }
     with contextlib.ExitStack() as stack:
         off, on = (
             stack.enter_context(
@@ -44,13 +29,27 @@ def cost(run: Run, table: Table) -> None:
         for relay in (off, on):
             fanout.subscribe(run, relay, deltas=True)
         _scrape(on)
+        servers = off.crowd.server, on.crowd.server
+        order = itertools.cycle([(off, on), (on, off)])
+
+        # The difference is smaller than the machine's drift, so the two take turns at a change,
+        # and serve requests at the same time.
+        def change() -> list[float]:
+            cpu = {id(relay): relay.once().cpu for relay in next(order)}
+            return [cpu[id(off)], cpu[id(on)]]
+
+        def serve(request: Request, status: int) -> list[float]:
+            loads = [(server, request) for server in servers]
+            return [each.cpu for each in rates_together(loads, 1, status)]
+
+        poll, evaluation = request_for(servers[0], 304, {}), ofrep(rollout(Flags(FLAGS)))
+        works = {
+            "a 304": (partial(serve, poll, 304), 2 * run.load_secs - 1),
+            "an evaluation": (partial(serve, evaluation, 200), 2 * run.load_secs - 1),
+            "a change for 1,000 subscribers": (change, run.rounds(101)),
+        }
         for name, (work, rounds) in works.items():
-            # In turns, since the difference is smaller than the machine's drift, and each goes
-            # first as often as the other.
-            turns = []
-            for number in range(rounds):
-                cpu = {id(relay): work(relay) for relay in ((on, off) if number % 2 else (off, on))}
-                turns.append((cpu[id(off)], cpu[id(on)], _scrape(on)))
+            turns = [(*work(), _scrape(on)) for _ in range(rounds)]
             without, counted, scrape = map(statistics.median, zip(*turns, strict=True))
             table.figures[name] = {
                 "off, CPU µs": without * 1e6,
