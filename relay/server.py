@@ -59,6 +59,7 @@ class Server:
         self._port: Port = Port(
             http=self.gate.http,
             grpc=self.gate.grpc,
+            quick_grpc=self.gate.quick_grpc,
             tls=(lambda: tls.value) if tls else None,
             idle_secs=settings.idle_secs,
             max_connections=settings.max_connections,

@@ -170,6 +170,8 @@ class Channel(Connection[ClientCall]):
                 self._on_goaway(event)
             case _:
                 super().on_event(event)
+
+    def after_events(self) -> None:
         self._changed.fire()
 
     def _on_goaway(self, event: ConnectionTerminated) -> None:

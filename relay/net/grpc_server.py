@@ -2,6 +2,8 @@
 
 A handler that returns ends its call with OK, and one that raises GRPCError with that status.
 A reset, the call's deadline and the loss of the connection cancel it.
+
+A task costs more than most unary answers do, so each call is first offered to a plain function.
 """
 
 import math
@@ -29,6 +31,8 @@ from relay.net.status import stalled, verdict
 from relay.net.tasks import wait_sent
 
 type GrpcHandler = Callable[[Call], Awaitable[None]]
+type QuickHandler = Callable[[Call], bool]
+"""It answers a call that needs no waiting. Or it returns False, having done nothing."""
 
 MAX_MESSAGE_BYTES = 1024 * 1024
 MAX_UNREAD_BYTES = 16 * MAX_MESSAGE_BYTES  # In all of a connection's calls together.
@@ -80,7 +84,9 @@ class Call(Stream):
         """Raises ProtocolError if the request is malformed."""
         super().__init__(connection, request.stream_id, MAX_MESSAGE_BYTES)
         self._timeout = dict(request.headers).get(_TIMEOUT)
-        self.headers = _read_request(tuple([f for f in request.headers if f[0] != _TIMEOUT]))
+        self._oversized = sum([len(n) + len(v) for n, v in request.headers]) > MAX_HEAD_BYTES
+        read = _read_request.__wrapped__ if self._oversized else _read_request
+        self.headers = read(tuple([field for field in request.headers if field[0] != _TIMEOUT]))
         self.path = self.headers.get(":path", "")
         self.peer = connection.peer
         self.response_headers: list[tuple[str, str]] = []
@@ -93,7 +99,6 @@ class Call(Stream):
         self._answered = False
         self._truncated = False
         self._scope = trio.CancelScope()
-        self._oversized = sum([len(n) + len(v) for n, v in request.headers]) > MAX_HEAD_BYTES
 
     @property
     def outcome(self) -> Literal["deadline_exceeded", "client_disconnect"] | None:
@@ -168,14 +173,29 @@ class Call(Stream):
         self._stop_sending()
         self._scope.cancel()
 
-    async def _run(self, handler: GrpcHandler) -> None:
+    def _try(self, quick: QuickHandler) -> bool:
+        """Say whether it took the call."""
+        if self._oversized or not self._sending:
+            return False
+        try:
+            if not quick(self):
+                return False
+        except Exception as raised:
+            self._finish(verdict(raised, repr(self.path)))
+        else:
+            if not self.unsent:
+                self._finish(None)
+        return True
+
+    async def _run(self, handler: GrpcHandler | None) -> None:
         error = None
         try:
             with self._scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 try:
                     self._admit()
-                    await handler(self)
+                    if handler is not None:
+                        await handler(self)
                 except Exception as raised:
                     error = verdict(raised, repr(self.path))
                 self.on_ready = None
@@ -188,6 +208,7 @@ class Call(Stream):
         if error is None and self._truncated:
             error = stalled()
         self._finish(error)
+        self._connection.flush()
 
     def _admit(self) -> None:
         if self._oversized:
@@ -213,7 +234,6 @@ class Call(Stream):
             trailers = _status(error) if self._answered else self._head() + _status(error)
             connection.machine.answer(self.id, trailers, end=True)
             connection.reset(self.id, ErrorCodes.NO_ERROR)  # If the client is still sending.
-            connection.flush()
 
 
 class GrpcConnection(Connection[Call]):
@@ -225,6 +245,7 @@ class GrpcConnection(Connection[Call]):
         peer: Peer,
         share: Share,
         handler: GrpcHandler,
+        quick: QuickHandler,
         *,
         idle_secs: float,
         stall_secs: float,
@@ -234,7 +255,8 @@ class GrpcConnection(Connection[Call]):
         self.share = share
         self.stall_secs = stall_secs
         self._idle_secs = idle_secs
-        self._handler = handler
+        self._handler, self._quick = handler, quick
+        self._new: list[Call] = []
         self._nursery: trio.Nursery
         self._draining = False
         self._paid_off_at = -math.inf  # When a whole burst is allowed again.
@@ -297,8 +319,24 @@ class GrpcConnection(Connection[Call]):
             self._refuse(stream_id, b"405")
         else:
             self.streams[stream_id] = call
+            self._new.append(call)
+
+    def after_events(self) -> None:
+        if not self._new:
+            return
+        new, self._new = self._new, []
+        for call in new:
+            if not call._try(self._quick):
+                self._nursery.start_soon(self._run, call, self._handler, name="gRPC call")
+            elif call._sending:  # The client has yet to take all of the answer.
+                self._nursery.start_soon(self._run, call, None, name="gRPC call")
+            else:
+                del self.streams[call.id]
+        self.flush()
+        if self.streams:
             self.link.deadline = math.inf
-            self._nursery.start_soon(self._run, call, name="gRPC call")
+        else:
+            self._start_idling()
 
     def _refuse(self, stream_id: int, http_status: bytes) -> None:
         hint = b"HTTP/2 on this port is for gRPC; use HTTP/1.1 for anything else"
@@ -306,9 +344,9 @@ class GrpcConnection(Connection[Call]):
         self.machine.answer(stream_id, headers, end=True)
         self.reset(stream_id, ErrorCodes.NO_ERROR)
 
-    async def _run(self, call: Call) -> None:
+    async def _run(self, call: Call, handler: GrpcHandler | None) -> None:
         try:
-            await call._run(self._handler)
+            await call._run(handler)
         finally:
             del self.streams[call.id]
         if not self.streams:

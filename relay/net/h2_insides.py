@@ -5,18 +5,19 @@ streams, and lets the busiest frames pass around it while keeping its books. The
 the behaviour of an unmodified h2.
 """
 
+import re
 import struct
 from functools import lru_cache
 from typing import Any
 
 import hpack
 from h2.config import H2Configuration
-from h2.connection import ConnectionState, H2Connection
+from h2.connection import AllowedStreamIDs, ConnectionState, H2Connection, _decode_headers
 from h2.errors import ErrorCodes
 from h2.events import ConnectionTerminated, Event
-from h2.exceptions import FrameTooLargeError
+from h2.exceptions import FrameTooLargeError, ProtocolError
 from h2.settings import SettingCodes, Settings
-from h2.stream import StreamInputs
+from h2.stream import StreamInputs, StreamState
 from h2.utilities import HeaderValidationFlags, validate_headers
 from hyperframe.frame import Frame, GoAwayFrame, SettingsFrame
 
@@ -33,7 +34,12 @@ _MAX_WINDOW = 2**31 - 1
 _SMALL_FRAME = struct.Struct(">IBII")  # A frame's header and the first word of its payload.
 _PING, _WINDOW_UPDATE = 8 << 8 | 0x6, 4 << 8 | 0x8  # Each with its only valid length.
 _PING_ACK = FRAME_HEADER.pack(_PING, 0x1, 0)
-_HEADERS, _END_STREAM, _END_HEADERS = 0x1, 0x1, 0x4
+_DATA, _HEADERS = 0x0, 0x1
+_END_STREAM, _END_HEADERS = 0x1, 0x4
+_PLAIN_REQUEST = _HEADERS, _END_HEADERS, ConnectionState.SERVER_OPEN
+_RECEIVING = StreamState.OPEN, StreamState.HALF_CLOSED_LOCAL
+# HPACK's one-byte references to a table, unless a change of its size follows, which is an error.
+_REFERENCES = re.compile(rb"[\x81-\xfe]{1,32}(?![\x20-\x3f])")
 _A_REQUEST = HeaderValidationFlags(
     is_client=False, is_trailer=False, is_response_header=False, is_push_promise=False
 )
@@ -81,12 +87,23 @@ class _Values(list[int]):
         return self.pop(0)
 
 
+class _Decoder(hpack.Decoder):
+    """After a client's first call, its headers are mostly references, which need no decoding."""
+
+    def decode(self, data: bytes, raw: bool = False) -> list[Any]:
+        known = found[0] if (found := _REFERENCES.match(data)) else b""
+        fields = [self.header_table.get_by_index(byte & 0x7F) for byte in known]
+        return [*fields, *super().decode(data[len(known) :], raw)]
+
+
 class Machine(H2Connection):
     MAX_CLOSED_STREAMS = 2 * MAX_STREAMS  # The default takes 8 MB on a busy connection.
 
     def __init__(self, *, client: bool) -> None:
         super().__init__(_CONFIG[client])
         self._sweep_at = 0
+        if not client:
+            self.decoder = _Decoder(self.decoder.max_header_list_size)
         remote: dict[Any, Any] = self.remote_settings._settings
         remote.update({code: _Values(values) for code, values in remote.items()})
         self.local_settings = _ANNOUNCED[client]
@@ -100,13 +117,13 @@ class Machine(H2Connection):
         return len(self._data_to_send)
 
     def receive(self, data: bytes) -> list[Event]:
-        """Like `receive_data`, but leading PINGs and WINDOW_UPDATEs may give no event.
+        """Like `receive_data`, but a PING or a WINDOW_UPDATE may give no event.
 
-        gRPC clients answer every message with those two. Anything in the least unusual about
-        one, and all that follows it, is left to h2.
+        gRPC clients answer every message with those two, and the rest is nearly all requests and
+        data. Anything in the least unusual about a frame, and all that follows it, is left to h2.
         """
         parser = self.incoming_buffer
-        at, size = 0, len(data)
+        at, size, events = 0, len(data), list[Event]()
         if not (parser._data or parser._headers_buffer or parser._preamble_len):
             while at + 13 <= size:
                 kind, flags, stream_id, increment = _SMALL_FRAME.unpack_from(data, at)
@@ -122,11 +139,16 @@ class Machine(H2Connection):
                 elif kind == _PING and not flags and not stream_id and at + 17 <= size:
                     self._data_to_send += _PING_ACK + data[at + 9 : at + 17]
                     at += 17
+                elif (end := at + 9 + (kind >> 8)) <= size and (
+                    news := self._receive_plain(kind & 0xFF, flags, stream_id, data[at + 9 : end])
+                ):
+                    events += news
+                    at = end
                 else:
                     break
             if at == size:
-                return []
-        events = self.receive_data(data[at:])
+                return events
+        events += self.receive_data(data[at:])
         # h2 checks a frame's length only once it holds all of it, which may be 16 MB.
         if len(parser._data) >= 3 and int.from_bytes(parser._data[:3]) > parser.max_frame_size:
             self.close_connection(ErrorCodes.FRAME_SIZE_ERROR)
@@ -173,13 +195,28 @@ class Machine(H2Connection):
         """Break h2's reference cycle, so that its memory is freed with no garbage collection."""
         self._frame_dispatch_table.clear()
 
-    @property
-    def open_inbound_streams(self) -> int:
-        # h2 asks at each new stream, and walks them all to count them and forget the closed ones.
-        # It has no limit to hold them to, so now and then is enough.
-        if len(self.streams) >= self._sweep_at:
-            self._sweep_at = 2 * super().open_inbound_streams + 8
-        return len(self.streams)
+    def _receive_plain(self, kind: int, flags: int, stream_id: int, payload: bytes) -> list[Event]:
+        """Hand a new request or some data straight to its stream. Nothing, for any other frame."""
+        state, size = self.state_machine.state, len(payload)
+        if state is ConnectionState.CLOSED or size > self.max_inbound_frame_size:
+            return []
+        is_new = self.highest_inbound_stream_id < stream_id < 2**31
+        try:
+            if kind == _DATA and flags <= _END_STREAM:
+                stream = self.streams.get(stream_id)
+                if stream and stream.state_machine.state in _RECEIVING:
+                    self._inbound_flow_control_window_manager.window_consumed(size)
+                    return stream.receive_data(payload, bool(flags), size)[1]
+            elif (kind, flags, state) == _PLAIN_REQUEST and is_new:
+                fields = _decode_headers(self.decoder, payload)
+                if len(self.streams) >= self._sweep_at:  # h2 would walk them all, every time.
+                    self._sweep_at = 2 * self.open_inbound_streams + 8
+                stream = self._begin_new_stream(stream_id, AllowedStreamIDs.ODD)
+                return stream.receive_headers(fields, False, None)[1]
+        except ProtocolError as error:
+            self._terminate_connection(error.error_code)
+            raise
+        return []
 
     def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Frame], list[Event]]:
         # Unknown settings are to be ignored. h2 would store all 65,536 of them, in 45 MB.

@@ -174,6 +174,10 @@ class Connection[S: Stream](ABC):
                 self.streams[stream_id]._stop_receiving()
 
     @abstractmethod
+    def after_events(self) -> None:
+        """All that arrived together has been handled."""
+
+    @abstractmethod
     def stop(self, error: Exception) -> None:
         """End every call, because the peer broke the protocol."""
 
@@ -181,6 +185,7 @@ class Connection[S: Stream](ABC):
         try:
             for event in self.machine.receive(data):
                 self.on_event(event)
+            self.after_events()
         except ProtocolError as error:
             self.stop(error)  # At once: h2 is in no state to serve another send.
             raise

@@ -16,7 +16,7 @@ import trio
 
 from relay.net.budget import Budget, Share
 from relay.net.errors import explain
-from relay.net.grpc_server import GrpcConnection, GrpcHandler
+from relay.net.grpc_server import GrpcConnection, GrpcHandler, QuickHandler
 from relay.net.http import HttpHandler
 from relay.net.http2 import PREFACE
 from relay.net.http_response import last_words
@@ -50,6 +50,7 @@ class Port:
         *,
         http: HttpHandler,
         grpc: GrpcHandler,
+        quick_grpc: QuickHandler,
         tls: Callable[[], ssl.SSLContext] | None,
         idle_secs: float,
         max_connections: int | None,
@@ -58,7 +59,7 @@ class Port:
     ) -> None:
         """`tls` is asked for each connection, so a new certificate applies at once."""
         self._http = http
-        self._grpc = grpc
+        self._grpc, self._quick_grpc = grpc, quick_grpc
         self._tls = tls
         self._idle_secs = idle_secs
         self._stall_secs = stall_secs
@@ -190,7 +191,7 @@ class Port:
         limits = {"idle_secs": self._idle_secs, "stall_secs": self._stall_secs}
         if first.startswith(PREFACE):
             link.move_to(self._grpc_poller)
-            return GrpcConnection(link, peer, share, self._grpc, **limits)
+            return GrpcConnection(link, peer, share, self._grpc, self._quick_grpc, **limits)
         return HttpConnection(link, peer, share, self._http, **limits)
 
     def _report(self, kind: str, problem: str) -> None:

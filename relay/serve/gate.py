@@ -1,7 +1,7 @@
 """The gate: every request is routed, let in or refused here, whatever its interface."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 
 import trio
 from grpclib import GRPCError, Status
@@ -16,6 +16,7 @@ from relay.serve.routes import (
     OpenGrpcRoute,
     OpenHttpRoute,
     Route,
+    Unary,
     plain_refusal,
 )
 from relay.serve.visitor import Visitor, age_headers, credential_of
@@ -64,8 +65,10 @@ class Gate:
             if isinstance(route, OpenHttpRoute):
                 return await route.handler(request)
             key = route.key_in_request(request) if route.key_in_request else None
-            visitor = await self._admit(route, credential_of(request.headers, request.peer, key))
-            return await route.handler(request, visitor)
+            credential = credential_of(request.headers, request.peer, key)
+            if not self._state.store.loaded.value:
+                await self._wait_out_the_start(route, credential)
+            return await route.handler(request, self._admit(route, credential))
         except BadSelector as error:
             return route.refuse(request, GRPCError(Status.INVALID_ARGUMENT, str(error)))
         except GRPCError as error:
@@ -87,29 +90,50 @@ class Gate:
                 request = await _first_message(call)
             if isinstance(route, OpenGrpcRoute):
                 return await route.handler(call, request)
-            key = route.key_in_request(request) if route.key_in_request else None
-            visitor = await self._admit(route, credential_of(call.headers, call.peer, key))
-            call.response_headers = age_headers(self._state)
-            await route.handler(call, request, visitor)
+            if not self._state.store.loaded.value:
+                await self._wait_out_the_start(route, _credential(route, call, request))
+            if running := self._hand_over(route, call, request):
+                await running
         except (BadSelector, BadMessage) as error:
             raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
         finally:
             self._calls[route.path] -= 1
 
-    async def _admit(self, route: HttpRoute | GrpcRoute, credential: Credential) -> Visitor:
-        state, loaded = self._state, self._state.store.loaded
-        if not loaded.value:
-            # flagd exits if its first poll fails, so while flags or clients may be about to come,
-            # a caller waits for them.
-            await state.store.changed.until(
-                lambda: (
-                    loaded.value
-                    or state.settled
-                    or not (route.needs_flags or state.access.may_come_to_know(credential))
-                )
+    def quick_grpc(self, call: Call) -> bool:
+        """As `grpc`, if the call is unary, and both its request and the flags are here."""
+        route = self._grpc.get(call.path)
+        if not isinstance(route, GrpcRoute) or not isinstance(route.handler, Unary):
+            return False
+        if not self._state.store.loaded.value or (request := call.receive_nowait()) is None:
+            return False
+        try:
+            self._hand_over(route, call, request)
+        except (BadSelector, BadMessage) as error:
+            raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
+        return True
+
+    def _hand_over(self, route: GrpcRoute, call: Call, request: bytes) -> Awaitable[None] | None:
+        visitor = self._admit(route, _credential(route, call, request))
+        call.response_headers = age_headers(self._state)
+        if not isinstance(route.handler, Unary):
+            return route.handler(call, request, visitor)
+        call.send_nowait(route.handler.answer(call, request, visitor), last=True)
+        return None
+
+    async def _wait_out_the_start(self, route: HttpRoute | GrpcRoute, caller: Credential) -> None:
+        """flagd exits if its first poll fails, so callers wait for what is about to come."""
+        state = self._state
+        await state.store.changed.until(
+            lambda: (
+                state.store.loaded.value
+                or state.settled
+                or not (route.needs_flags or state.access.may_come_to_know(caller))
             )
-        visitor = Visitor(state, credential, route.need)
-        if route.needs_flags and not loaded.value:
+        )
+
+    def _admit(self, route: HttpRoute | GrpcRoute, credential: Credential) -> Visitor:
+        visitor = Visitor(self._state, credential, route.need)
+        if route.needs_flags and not self._state.store.loaded.value:
             raise GRPCError(Status.UNAVAILABLE, "this node has no flags yet; see /health/detail")
         return visitor
 
@@ -126,6 +150,11 @@ def _no_route(request: Request, routes: _HttpRoutes) -> Answer:
     )
     response.headers = (*response.headers, ("Allow", allowed))
     return response
+
+
+def _credential(route: GrpcRoute, call: Call, request: bytes) -> Credential:
+    key = route.key_in_request(request) if route.key_in_request else None
+    return credential_of(call.headers, call.peer, key)
 
 
 async def _first_message(call: Call) -> bytes:

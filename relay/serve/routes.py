@@ -75,10 +75,17 @@ class OpenHttpRoute(_Http):
 
 
 @dataclass(frozen=True)
+class Unary:
+    """A handler that never waits, so that a call for it needs no task."""
+
+    answer: Callable[[Call, bytes, Visitor], bytes]
+
+
+@dataclass(frozen=True)
 class GrpcRoute:
     path: str
     need: Need
-    handler: Callable[[Call, bytes, Visitor], Awaitable[None]]
+    handler: Callable[[Call, bytes, Visitor], Awaitable[None]] | Unary
     """It is given the first message."""
     _: KW_ONLY
     needs_flags: bool = True

@@ -56,10 +56,12 @@ class Served:
 
 
 @asynccontextmanager
-async def serving(*, http=hello, grpc=echo, tls=None, **limits):
+async def serving(*, http=hello, grpc=echo, quick=lambda call: False, tls=None, **limits):
     problems = []
     limits = {"idle_secs": 620, "stall_secs": 30, "max_connections": None, **limits}
-    port = Port(http=http, grpc=grpc, tls=tls, on_problem=problems.append, **limits)
+    port = Port(
+        http=http, grpc=grpc, quick_grpc=quick, tls=tls, on_problem=problems.append, **limits
+    )
     listeners = await open_listeners("127.0.0.1", 0)
     async with background() as nursery:
         await nursery.start(port.serve, listeners)

@@ -331,6 +331,41 @@ async def test_a_malformed_request_fails_alone(bad):
         assert reset.error_code == ErrorCodes.PROTOCOL_ERROR
 
 
+def quick_echo(call):
+    if call.path != "/test/Quick" or (message := call.receive_nowait()) is None:
+        return False
+    if message == b"refuse":
+        raise GRPCError(Status.NOT_FOUND, "not here")
+    call.send_nowait(BIG if message == b"big" else message, last=True)
+    return True
+
+
+async def test_a_quick_handler_answers_beside_the_tasks_and_a_large_answer_still_waits():
+    async with serving(quick=quick_echo) as served, bare_grpc(served) as client:
+        small, refused, big = (
+            client.call("/test/Quick", prefixed(message), end=True)
+            for message in (b"small", b"refuse", b"big")
+        )
+        slow = client.call(data=prefixed(b"slow"), end=True)
+        late = client.call("/test/Quick")
+        assert await client.status(refused) is Status.NOT_FOUND
+        assert await client.status(late) is Status.UNIMPLEMENTED  # It went to the ordinary handler.
+        client.set_window(2**30)
+        client.h2.increment_flow_control_window(2**30)
+        for call, answer in (small, b"small"), (big, BIG), (slow, b"slow"):
+            assert (await client.status(call), client.data(call)) == (Status.OK, prefixed(answer))
+
+
+async def test_a_connection_that_has_only_had_quick_answers_still_falls_idle(mock_clock):
+    async with serving(quick=quick_echo) as served, bare_grpc(served) as client:
+        for _ in range(2):
+            call = client.call("/test/Quick", prefixed(b"x"), end=True)
+            assert await client.status(call) is Status.OK
+            mock_clock.jump(600)
+        mock_clock.jump(30)
+        assert (await client.goaway()).additional_data == b"idle"
+
+
 async def test_one_stream_too_many_is_refused_and_the_rest_go_on():
     waiter = Waiter()
     async with serving(grpc=waiter) as served, bare_grpc(served) as client:

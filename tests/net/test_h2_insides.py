@@ -36,6 +36,7 @@ def opened(server):
 
 def stock():
     server = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
+    server.config.validate_inbound_headers = False  # The server does that itself.
     server.initiate_connection()
     return opened(server)
 
@@ -45,17 +46,28 @@ def windows(server):
     return server.outbound_flow_control_window, streams
 
 
+def inbound_windows(server):
+    streams = {n: s.inbound_flow_control_window for n, s in server.streams.items() if s.open}
+    return server.inbound_flow_control_window, streams
+
+
+def essence(event):
+    told = "stream_id", "headers", "data", "flow_controlled_length"
+    return type(event), *(getattr(event, name, None) for name in told)
+
+
 def play(server, receive, pieces):
     events = []
     try:
         for piece in pieces:
-            events += [type(event) for event in receive(piece) if not isinstance(event, QUIET)]
+            events += [essence(event) for event in receive(piece) if not isinstance(event, QUIET)]
     except ProtocolError as error:
         return type(error), server.data_to_send()
-    return events, server.data_to_send(), windows(server)
+    return events, server.data_to_send(), windows(server), inbound_windows(server)
 
 
 PING = frame(6, 0, 0, b"12345678")
+REQUEST = b"\x83\x86\xc0\xbf\xbe"  # The first call's fields again, by reference.
 usual = st.one_of(
     st.builds(frame, st.just(6), st.just(0), st.just(0), st.binary(min_size=8, max_size=8)),
     st.builds(
@@ -63,8 +75,17 @@ usual = st.one_of(
         st.sampled_from([0, 1, 3]),
         st.integers(1, 100_000),
     ),
+    st.builds(frame, st.just(0), st.just(0), st.just(1), st.sampled_from([b"data", bytes(16_384)])),
+    st.builds(frame, st.just(1), st.just(4), st.sampled_from([7, 9, 11]), st.just(REQUEST)),
 )
 unusual = st.one_of(
+    st.builds(
+        frame,
+        st.sampled_from([0, 1]),
+        st.sampled_from([0, 1, 4, 5, 8]),
+        st.sampled_from([0, 1, 3, 5, 7, 8, 2**31 + 9]),
+        st.sampled_from([REQUEST + end for end in (b"", b"\xfe", b"\x20", b"\x5c\x011", b"\x80")]),
+    ),
     st.builds(
         lambda flags, stream_id, n: frame(8, flags, stream_id, n.to_bytes(4)),
         st.sampled_from([0, 1]),
@@ -87,7 +108,7 @@ unusual = st.one_of(
 )
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@settings(derandomize=True, max_examples=1500, deadline=None, database=None)
 @given(st.lists(usual | unusual, max_size=6), st.data())
 def test_the_shortcut_does_what_h2_does(frames, data):
     pieces = [b""]

@@ -8,7 +8,7 @@ from grpclib import GRPCError, Status
 from relay.flags.evaluation import Result
 from relay.net.grpc_server import Call
 from relay.serve.evaluation.evaluator import Evaluator, Form, not_found, selector_metadata
-from relay.serve.routes import GrpcRoute, Route
+from relay.serve.routes import GrpcRoute, Route, Unary
 from relay.serve.visitor import SELECTOR_HEADER, Visitor
 from relay.state.access import Need
 from relay.wire import evaluation as wire
@@ -30,16 +30,16 @@ class Resolver:
             GrpcRoute(
                 f"{service}/Resolve{kind.name}",
                 Need.EVALUATE,
-                functools.partial(self._resolve, service, kind),
+                Unary(functools.partial(self._resolve, service, kind)),
             )
             for service in (wire.V1, wire.V2)
             for kind in wire.KINDS
         ]
         return [*typed, GrpcRoute(f"{wire.V1}/ResolveAll", Need.EVALUATE, self._resolve_all)]
 
-    async def _resolve(
+    def _resolve(
         self, service: str, kind: wire.Kind, call: Call, data: bytes, visitor: Visitor
-    ) -> None:
+    ) -> bytes:
         key, context = wire.read_resolve(data)
         view = visitor.view(call.headers.get(SELECTOR_HEADER, ""))
         if (result := self._evaluator.one(view, key, context)) is None:
@@ -50,7 +50,7 @@ class Resolver:
             raise GRPCError(Status.INVALID_ARGUMENT, f"the value does not fit Resolve{kind.name}")
         if service == wire.V1 and _lacks_a_default(result):
             raise GRPCError(Status.NOT_FOUND, f"flag {key[:200]!r} has no default variant")
-        call.send_nowait(Form(kind.response, view.lens.selector).encode(result), last=True)
+        return Form(kind.response, view.lens.selector).encode(result)
 
     async def _resolve_all(self, call: Call, data: bytes, visitor: Visitor) -> None:
         context = wire.read_resolve_all(data)
