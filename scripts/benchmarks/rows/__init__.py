@@ -6,6 +6,7 @@ from benchmarks.report import Table
 from benchmarks.rows import (
     evaluation,
     fleet,
+    interfaces,
     links,
     metrics,
     outages,
@@ -44,6 +45,9 @@ DEFAULT: dict[str, Row] = {
 ON_REQUEST: dict[str, Row] = {
     "wide-fanout": wide.fanouts,
     "wide-requests": wide.requests,
+    "wide-sources": interfaces.sources,
+    "wide-streams": interfaces.streams,
+    "wide-commands": interfaces.commands,
     "wide-sending": wide.sending,
     "wide-receiving": wide.receiving,
     "soak": soak.soak,
