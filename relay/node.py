@@ -16,13 +16,12 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import msgspec
-import trio
 
 from relay.config.address import FileAddress
 from relay.config.errors import BadSetting
 from relay.config.settings import Settings
 from relay.kill_switch import KillSwitch
-from relay.serve.gate import Gate
+from relay.net.tasks import background
 from relay.server import Server
 from relay.signals import next_tick
 from relay.sources import Sources
@@ -47,7 +46,7 @@ async def open_node(settings: Settings) -> AsyncIterator[Node]:
         sources = Sources(state, settings, state_dir)
         kill_switch = KillSwitch(state, settings, state_dir)
         server = Server(state, settings, kill_switch.routes)
-        async with _open_nursery() as nursery:
+        async with background() as nursery:
             # Whatever is on disk, overrides too, is in force before the port opens.
             async with kill_switch.starting(nursery):
                 await sources.start(nursery)
@@ -66,10 +65,6 @@ class Node:
     state: NodeState
     sources: Sources
     server: Server
-
-    @property
-    def gate(self) -> Gate:
-        return self.server.gate
 
     def reconfigure(self, settings: Settings) -> None:
         """Take new clients, teams and secrets. Other settings wait for a restart."""
@@ -106,20 +101,6 @@ def new_state(settings: Settings, node_id: str) -> NodeState:
         settings.ready_max_age_secs,
         settings.heartbeat_secs,
     )
-
-
-@asynccontextmanager
-async def _open_nursery() -> AsyncIterator[trio.Nursery]:
-    """Its tasks end with the block, and a BadSetting leaves it bare and not in a group."""
-    try:
-        async with trio.open_nursery() as nursery:
-            yield nursery
-            nursery.cancel_scope.cancel()
-    except ExceptionGroup as group:
-        match group.exceptions:
-            case [BadSetting() as error]:
-                raise error from None
-        raise
 
 
 async def _tick(state: NodeState) -> NoReturn:

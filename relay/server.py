@@ -8,7 +8,8 @@ import trio
 
 from relay.config.errors import BadSetting
 from relay.config.settings import Settings, TlsSettings
-from relay.net.port import Port, open_listeners
+from relay.net.listeners import open_listeners
+from relay.net.port import Port
 from relay.net.tls import certificate_expiry, server_context
 from relay.serve.children import ChildService
 from relay.serve.evaluation import evaluation_routes

@@ -15,10 +15,10 @@ from relay.config.settings import Settings, SourceSettings
 from relay.state.node import NodeState
 from relay.state.source import Source
 from relay.storage.snapshot import LocalSnapshot
+from relay.upstream.credentials import Credentials
 from relay.upstream.file import follow_file
 from relay.upstream.follow import Follower
 from relay.upstream.intake import Intake
-from relay.upstream.session import Credentials
 
 if TYPE_CHECKING:
     from relay.storage.bootstrap import Bootstrap

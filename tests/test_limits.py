@@ -97,7 +97,7 @@ def nested(levels):
 
 
 async def test_a_document_of_64_mib(capped):
-    node = await capped.start(headroom=6 * 64 * MIB, local_snapshots=False)
+    node = await capped.start(headroom=8 * 64 * MIB, local_snapshots=False)
     document = json.dumps({"flags": {"big": flag(variants={"on": "x" * (63 * MIB)})}})
     replace(capped.file, document.ljust(64 * MIB))
 

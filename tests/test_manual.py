@@ -20,7 +20,7 @@ def rows(page, first_cell):
 async def test_the_endpoints_are_those_that_are_served(nodes, flag_file):
     listed = {row[0]: row[1:-1] for row in rows("endpoints.md", r"/\S+")}
     served = {}
-    for route in (await nodes.start(flag_file)).node.gate.routes:
+    for route in (await nodes.start(flag_file)).node.server.gate.routes:
         if route.path.startswith("/fleet/"):
             continue  # The page's own files.
         name = next((each for each in listed if fnmatch.fnmatch(route.path, each)), route.path)

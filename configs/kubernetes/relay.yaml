@@ -82,6 +82,7 @@ spec:
           readinessProbe:
             httpGet: { path: /readyz, port: relay, scheme: HTTPS }
             periodSeconds: 2
+            timeoutSeconds: 5  # A probe queues behind any crowd that is connecting.
           livenessProbe:
             httpGet: { path: /healthz, port: relay, scheme: HTTPS }
             timeoutSeconds: 5

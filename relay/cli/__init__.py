@@ -4,6 +4,7 @@ Only the one that is asked for is imported, so a node's start-up pays for none o
 """
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -40,6 +41,9 @@ class Failure(Exception):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # No flag can be sent during a collection, and a full one walks every flag and connection.
+    # This way a partial one sees some 12,000 objects at most, and a full one is rare.
+    gc.set_threshold(4_000, 1, 250)
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:  # Also while the command is being imported.

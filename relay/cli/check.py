@@ -24,9 +24,9 @@ from relay.flags.flag import Flag, digest
 from relay.net.tls import server_context
 from relay.node import new_state
 from relay.serve.evaluation.cors import Cors
+from relay.upstream.credentials import Credentials
 from relay.upstream.file import read_flag_file
 from relay.upstream.peers import Peers
-from relay.upstream.session import Credentials
 from relay.watch import read_file
 
 

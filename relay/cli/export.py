@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from relay.cli import Failure
+from relay.cli.follow import following
 from relay.cli.remote import Remote, add_options
 from relay.cli.verify import describe
 from relay.config.trusted_keys import entry_for, read_trusted_keys
@@ -62,7 +63,7 @@ def _may_replace(path: Path) -> bool:
 
 
 async def _export(remote: Remote, key: Ed25519PrivateKey) -> tuple[bytes, str]:
-    async with remote.following() as state:
+    async with following(remote) as state:
         try:
             data = await write_export(state.store.sources[0], key)
         except BadFile as error:

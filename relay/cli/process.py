@@ -40,7 +40,7 @@ async def run_until_signalled(file: Path | None, load: Callable[[], Settings]) -
             problems = node.state.problems
             nursery.start_soon(settings.run, problems, node.reconfigure)
             nursery.start_soon(_tell_systemd_when_ready, node)
-            _spare_the_collector()
+            gc.freeze()  # What is here now stays for good, so no collection need walk it.
             while (number := await anext(signals)) == signal.SIGHUP:
                 if settings.reload(problems, node.reconfigure):
                     log.info("settings reloaded")
@@ -55,15 +55,6 @@ def _exit_at_a_second_signal() -> None:
     """It works whatever the node is waiting for, and is safe since every write is atomic."""
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda number, _: os._exit(128 + number))
-
-
-def _spare_the_collector() -> None:
-    """No flag can be sent during a collection, and a full one walks every connection.
-
-    With these thresholds a partial one sees some 12,000 objects at most, and a full one is rare.
-    """
-    gc.freeze()
-    gc.set_threshold(4_000, 1, 250)
 
 
 async def _tell_systemd_when_ready(node: Node) -> None:

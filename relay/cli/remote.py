@@ -1,32 +1,22 @@
 """Talking to a running node: the options that commands share, and failures in plain words."""
 
-import logging
 import os
 import ssl
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
 import msgspec
-import trio
 
 from relay.cli import Failure
 from relay.cli.target import find_target
-from relay.config.load import load_settings
 from relay.config.settings import check_secret, read_secret
 from relay.flags.selector import Selector
 from relay.net.errors import explain, printable
 from relay.net.peer import join_address
 from relay.net.proxy import is_exempt
 from relay.net.tls import client_context
-from relay.node import new_state
-from relay.state.node import NodeState
-from relay.upstream.follow import Follower
-from relay.upstream.intake import Intake
-from relay.upstream.session import Credentials
 
 UNREACHABLE, REFUSED = 3, 4
 """Exit codes, beside 1 for an answer of no and 2 for a mistake in the command."""
@@ -82,7 +72,7 @@ def add_selector(parser: ArgumentParser) -> None:
 class Remote:
     def __init__(self, arguments: Namespace, *, operator: bool = False) -> None:
         """With `operator`, a node on this host is shown its own operator.key if no key is given."""
-        self._arguments = arguments
+        self.arguments = arguments
         self.target = find_target(arguments)
         self.address = address = self.target.address
         self.place = join_address(address.host, address.port)
@@ -104,7 +94,7 @@ class Remote:
             raise Failure(f"cannot reach {self.url}: {explain(error)}", UNREACHABLE) from None
         if response.status_code in (401, 403):
             hint = "" if self.key else "; here, set RELAY_API_KEY or --api-key-file"
-            if hint and not (self._arguments.config or self._arguments.state_dir):
+            if hint and not (self.arguments.config or self.arguments.state_dir):
                 hint += ", or on the node's host give --config or --state-dir"
             raise Failure(f"{self.url} refused: {complaint(response)}{hint}", REFUSED)
         if response.is_error and "json" not in response.headers.get("content-type", ""):
@@ -130,57 +120,9 @@ class Remote:
     def _answered(self, response: httpx.Response) -> str:
         return f"{self.url} answered {response.status_code}: {complaint(response)}"
 
-    @asynccontextmanager
-    async def following(self, selector: str = "") -> AsyncIterator[NodeState]:
-        """A copy of the node's flags, clients and overrides, kept current as a child's would be.
-
-        It is yielded once it is whole. Raises Failure if the first attempt fails.
-        """
-        arguments, secure = self._arguments, self.address.secure
-        scheme = "ws" if self.address.transport == "websocket" else "grpc"
-        source = {
-            "uri": f"{scheme}{'s' * secure}://{self.place}",
-            "selector": selector,
-            "client_secret": self.key,
-            "empty_grace_secs": 0,
-        }
-        files = {
-            "ca_file": arguments.ca_file,
-            "cert_file": arguments.cert_file,
-            "key_file": arguments.cert_key_file,
-        }
-        source |= {name: str(path) for name, path in files.items() if path and secure}
-        settings = load_settings(command_line={"sources": [source], "retry": {"max_secs": 2}})
-        state, [options] = new_state(settings, node_id=""), settings.sources
-        intake = Intake(state, state.store.sources[0], settings, grace_secs=0)
-        follower = Follower(state, settings, options, Credentials(options), intake)
-        state.settle()
-        log = logging.getLogger("relay")
-        log.setLevel(logging.ERROR)  # Until it is whole, a problem is a Failure, and is said once.
-        try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(follower.run)
-                await self._until_whole(state)
-                log.setLevel(logging.WARNING)
-                yield state
-                nursery.cancel_scope.cancel()
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
-
-    async def _until_whole(self, state: NodeState) -> None:
-        with trio.move_on_after(TIMEOUT_SECS):
-            while not state.store.loaded.value:
-                for kind, message in state.problems.by_subject.values():
-                    raise Failure(
-                        f"{self.place}: {message}", REFUSED if kind == "rejected" else UNREACHABLE
-                    )
-                await trio.sleep(0.01)
-            return
-        raise Failure(f"{self.place} has sent no flags in {TIMEOUT_SECS} s", UNREACHABLE)
-
     def _find_key(self, operator: bool) -> str | None:
-        if self._arguments.api_key_file:
-            return read_secret(self._arguments.api_key_file)
+        if self.arguments.api_key_file:
+            return read_secret(self.arguments.api_key_file)
         if key := os.environ.get("RELAY_API_KEY"):
             return check_secret(key.strip())
         if operator and (own := self.target.operator_key_file) and os.access(own, os.R_OK):
@@ -190,7 +132,7 @@ class Remote:
     def tls(self, protocol: str) -> ssl.SSLContext | None:
         if not self.address.secure:
             return None
-        arguments, own = self._arguments, self.target.certificate_file
+        arguments, own = self.arguments, self.target.certificate_file
         try:
             context = client_context(
                 ca_file=arguments.ca_file,

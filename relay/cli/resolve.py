@@ -20,8 +20,9 @@ import msgspec
 import trio
 
 from relay.cli import Failure
+from relay.cli.follow import following
 from relay.cli.remote import Remote, add_options, add_selector
-from relay.flags.evaluation import CompiledFlag, compile_flag
+from relay.flags.evaluation import CompiledFlag
 from relay.flags.flag import Flag, canonical
 from relay.flags.selector import Selector
 from relay.net.errors import printable
@@ -63,7 +64,7 @@ async def _resolve(remote: Remote, arguments: Namespace) -> None:
     out: Path | None = arguments.out
     resolver = _Resolver(_nested(arguments.dimensions))
     last = _read(out) if out else None
-    async with remote.following(arguments.selector) as state, background() as nursery:
+    async with following(remote, arguments.selector) as state, background() as nursery:
         store = state.store
         nursery.start_soon(store.overrides.expire_on_time)
         nursery.start_soon(_cancel_on_sigterm, nursery.cancel_scope)
@@ -89,7 +90,7 @@ class _Resolver:
         context = {**self._dimensions, **msgspec.json.decode(store.context.value)}
         hashing = store.fractional
         self._compiled = {
-            (flag, hashing): self._compiled.get((flag, hashing)) or compile_flag(flag, hashing)
+            (flag, hashing): self._compiled.get((flag, hashing)) or CompiledFlag(flag, hashing)
             for flag in store.view(Lens(Scope(), Selector.parse("")))
         }
         results = [compiled.evaluate(context) for compiled in self._compiled.values()]

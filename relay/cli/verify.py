@@ -24,7 +24,7 @@ from relay.storage.export import Export, read_export
 from relay.storage.fetch import fetch
 from relay.storage.fgs import BadFile
 from relay.storage.floor import Floor
-from relay.upstream.session import Credentials
+from relay.upstream.credentials import Credentials
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -99,11 +99,8 @@ def _from_environment(environment: Mapping[str, str]) -> Table:
     if not given:
         return table
     for path, kind in setting_paths():
-        if (text := given.get("_".join(path))) is None or path[0] in (
-            "sources",
-            "teams",
-            "clients",
-        ):
+        text = given.get("_".join(path))
+        if text is None or path[0] in ("sources", "teams", "clients"):
             continue
         section = table.setdefault(path[0], {}) if len(path) > 1 else table
         if path == ("allow_anonymous",):

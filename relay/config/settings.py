@@ -14,10 +14,11 @@ from relay.config.address import Address, FileAddress, parse_address
 from relay.config.errors import BadSetting
 from relay.config.trusted_keys import read_trusted_keys
 from relay.flags.document import MAX_BYTES
+from relay.flags.evaluation import HashVersion
 from relay.flags.selector import Selector
+from relay.net.headers import HEADER_NAME
 from relay.state.access import Policy
 from relay.state.clients import Client, Role
-from relay.state.source import Fractional
 
 _FOREVER = 1e9
 type Seconds = Annotated[float, Meta(ge=0, le=_FOREVER)]
@@ -25,7 +26,6 @@ type Interval = Annotated[float, Meta(gt=0, le=_FOREVER)]
 type Count = Annotated[int, Meta(gt=0)]
 type Name = Annotated[str, Meta(min_length=1, max_length=200)]
 
-_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _HEADER_VALUE = re.compile(r"[ -~]*")
 
 
@@ -91,7 +91,7 @@ class SourceSettings(_Section, frozen=True, kw_only=True):
         if self.client_id and not re.fullmatch(r"\w[\w.@-]*", self.client_id):
             raise BadSetting("a client_id has only letters, digits and . @ _ -")
         for name, value in self.headers.items():
-            if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
+            if not HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
                 raise BadSetting("a header's name must be a token, and its value printable ASCII")
         if isinstance(self.address, FileAddress):
             if self.fallback_uris or self.selector:
@@ -197,7 +197,7 @@ class Settings(_Section, frozen=True, kw_only=True):
     """By default the platform's state folder, with one folder for each port."""
     local_snapshots: bool = True
     context: dict[str, Any] = {}
-    fractional: Fractional | None = None
+    fractional: HashVersion | None = None
     """By default the parent's, or else v2."""
     allow_anonymous: bool | frozenset[str] = False
     cors_origins: tuple[str, ...] = ()

@@ -69,7 +69,6 @@ class PagedDocument:
 
 
 def _paginate(first_key: str, flags: Iterable[Flag]) -> list[_Page]:
-    first, *rest = [*batched(sorted(flags, key=attrgetter("key")), PAGE_FLAGS, strict=False)] or [
-        ()
-    ]
-    return [_Page(first_key, first), *(_Page(batch[0].key, batch) for batch in rest)]
+    batches = batched(sorted(flags, key=attrgetter("key")), PAGE_FLAGS, strict=False)
+    first = next(batches, ())
+    return [_Page(first_key, first), *(_Page(batch[0].key, batch) for batch in batches)]

@@ -2,6 +2,8 @@
 
 type Buffer = bytes | memoryview
 
+SMALL_BYTES = 8 * 1024  # Up to here, one copy is cheaper than a list of slices.
+
 
 def take(queue: list[Buffer], size: int) -> list[Buffer]:
     """Remove the first `size` bytes of the queue, or all if it holds fewer, and return them."""

@@ -12,8 +12,6 @@ from relay.net.link import Link
 from relay.net.poller import open_poller
 from relay.net.proxy import is_exempt, open_tunnel, proxy_for
 
-__all__ = ["CONNECT_SECS", "dial", "explain", "reject_tls_reply"]
-
 CONNECT_SECS = 10  # For DNS, TCP, a proxy and TLS together. It allows for a few lost packets.
 READ_BYTES = 256 * 1024  # Upstream sends snapshots.
 

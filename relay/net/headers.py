@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes([*range(0x20), 0x7F]), b" " * 33)
 
 
@@ -11,7 +11,7 @@ def encode_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[bytes, byte
     """Encode fields so that no value can start another field."""
     fields = []
     for name, value in headers:
-        if not _NAME.fullmatch(name):
+        if not HEADER_NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not a valid header name")
         raw = value.encode(errors="surrogateescape")
         fields.append((name.encode(), raw.translate(_CONTROLS_TO_SPACES).strip()))
@@ -33,3 +33,10 @@ def decode_headers(fields: Iterable[tuple[bytes, bytes]], *, join: bool) -> dict
 def has_token(value: str, token: str) -> bool:
     """Say whether a comma-separated value lists a lower-case token, in any case."""
     return token in map(str.strip, value.lower().split(","))
+
+
+def etag_matches(if_none_match: str, etag: str) -> bool:
+    if if_none_match == etag:
+        return True
+    listed = (tag.strip().removeprefix("W/").strip('"') for tag in if_none_match.split(","))
+    return not {"*", etag.strip('"')}.isdisjoint(listed)

@@ -18,7 +18,7 @@ from h2.errors import ErrorCodes
 from h2.events import DataReceived, Event, StreamEnded
 from h2.exceptions import ProtocolError
 
-from relay.net.buffers import Buffer, take
+from relay.net.buffers import SMALL_BYTES, Buffer, take
 from relay.net.data_frames import frame_data
 from relay.net.h2_insides import CLIENT_WINDOW, SERVER_WINDOW, Machine
 from relay.net.link import Link
@@ -26,7 +26,6 @@ from relay.signals import Signal
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
-SMALL_BYTES = 8 * 1024  # Up to here, one copy is cheaper than a list of slices.
 TURN_BYTES = 1024 * 1024  # Framed at a time, before the other connections get their turn.
 MAX_CONTROL_BYTES = 64 * 1024  # Of answers that the peer does not take, before we stop reading.
 

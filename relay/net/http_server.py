@@ -18,7 +18,7 @@ from relay.net.link_outlet import ChunkOutlet, LinkOutlet
 from relay.net.peer import Peer
 from relay.net.tasks import background
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class HttpConnection:
@@ -67,7 +67,7 @@ class HttpConnection:
                 if isinstance(answer, Response):
                     self._respond(request, answer, close)
             except Exception:
-                logger.exception("the handler of %s %r failed", request.method, request.path)
+                log.exception("the handler of %s %r failed", request.method, request.path)
                 answer, close = plain_text(500, "internal error; see the server's log"), True
                 self._respond(request, answer, close)
             if not isinstance(answer, Response):
@@ -116,7 +116,7 @@ class HttpConnection:
                 await stream.run(outlet)
                 whole = not outlet.abandoned
             except Exception:
-                logger.exception("the event stream at %r failed", head.path)
+                log.exception("the event stream at %r failed", head.path)
                 whole = False
             finally:
                 outlet.abandon()

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
+from relay.net.buffers import SMALL_BYTES
 from relay.net.link import Link
-
-SMALL_BYTES = 8 * 1024  # Up to here, one copy is cheaper than a list of buffers.
 
 
 class LinkOutlet:

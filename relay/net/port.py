@@ -16,19 +16,18 @@ import trio
 
 from relay.net.budget import Budget, Share
 from relay.net.errors import explain
-from relay.net.grpc_server import GrpcConnection, GrpcHandler, QuickHandler
+from relay.net.grpc_call import GrpcHandler, QuickHandler
+from relay.net.grpc_server import GrpcConnection
 from relay.net.http import HttpHandler
 from relay.net.http2 import PREFACE
 from relay.net.http_response import last_words
 from relay.net.http_server import HttpConnection
 from relay.net.link import Link
-from relay.net.listeners import connection_capacity, open_listeners
+from relay.net.listeners import connection_capacity
 from relay.net.peer import Peer, join_address
 from relay.net.poller import Poller, open_poller
 
-__all__ = ["Port", "open_listeners"]
-
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 FIRST_REQUEST_SECS = 10  # For the TLS handshake, and the first request or HTTP/2's preface.
 REPORT_SECS = 60  # Between two reports of one kind of problem: a misconfigured client retries.
@@ -154,7 +153,7 @@ class Port:
                     share.resize(0)  # Others need not wait for the goodbye.
                 await link.finish()
         except Exception:
-            logger.exception("the connection from %s failed", address)
+            log.exception("the connection from %s failed", address)
         finally:
             share.resize(0)
             del self._links[link]

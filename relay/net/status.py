@@ -5,7 +5,7 @@ import logging
 from grpclib.const import Status
 from grpclib.exceptions import GRPCError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # From gRPC's "HTTP to gRPC Status Code Mapping".
 _BY_HTTP_STATUS = {
@@ -42,5 +42,5 @@ def verdict(error: Exception, what: str) -> GRPCError:
             return error
     elif error.split(GRPCError)[1] is None:
         return verdict(error.exceptions[0], what)
-    logger.error("the handler of %s failed", what, exc_info=error)
+    log.error("the handler of %s failed", what, exc_info=error)
     return GRPCError(Status.INTERNAL, "internal error; see the server's log")

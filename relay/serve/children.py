@@ -9,12 +9,13 @@ import trio
 from grpclib import GRPCError, Status
 
 from relay.flags.selector import BadSelector
-from relay.net.grpc_server import Call
+from relay.net.grpc_call import Call
 from relay.net.http import Request, Upgrade
 from relay.serve.fanout import Fanout, Message, Topic
 from relay.serve.routes import GrpcRoute, HttpRoute, Route
+from relay.serve.sockets import first_message, refuse_a_foreign_origin
 from relay.serve.streams import Streams
-from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers
+from relay.serve.visitor import Visitor, age_headers
 from relay.state.access import Need
 from relay.state.clients import Grant
 from relay.state.fleet import Child
@@ -24,12 +25,12 @@ from relay.state.view import View
 from relay.wire import chain
 from relay.wire.clients import encode_clients
 from relay.wire.generated.relay import v1
+from relay.wire.headers import SELECTOR
 from relay.wire.protobuf import BadMessage, parse, parse_opening
 
 if TYPE_CHECKING:
     from relay.net.websocket import WebSocket
 
-HELLO_SECS = 10
 AGE_TICKS_PER_SEC = 20  # An age is rounded up to a tick, so that a fan-out encodes it only once.
 
 
@@ -118,19 +119,15 @@ class ChildService:
         ]
 
     async def _over_grpc(self, call: Call, first: bytes, visitor: Visitor) -> None:
-        await self._serve(call, first, visitor, call.headers.get(SELECTOR_HEADER))
+        await self._serve(call, first, visitor, call.headers.get(SELECTOR))
 
     async def _over_websocket(self, request: Request, visitor: Visitor) -> Upgrade:
         refuse_a_foreign_origin(request)
 
         async def run(socket: WebSocket) -> None:
-            first = None
-            with trio.move_on_after(HELLO_SECS):
-                first = await socket.receive()
+            first = await first_message(socket)
             try:
-                await self._serve(
-                    socket, first or b"", visitor, request.headers.get(SELECTOR_HEADER)
-                )
+                await self._serve(socket, first, visitor, request.headers.get(SELECTOR))
             except (BadSelector, BadMessage) as error:
                 raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
 
@@ -177,11 +174,3 @@ class ChildService:
         except (ValueError, RecursionError) as error:
             raise BadMessage(f"a child's report or usage is unreadable: {error}") from None
         return b""
-
-
-def refuse_a_foreign_origin(request: Request) -> None:
-    """Browsers let any page open a WebSocket to any host, loopback included."""
-    origin = request.headers.get("origin")
-    host = request.headers.get("host", "").lower()
-    if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
-        raise GRPCError(Status.PERMISSION_DENIED, "pages from other origins may not connect")

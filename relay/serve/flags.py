@@ -12,10 +12,11 @@ import trio
 from grpclib import GRPCError, Status
 
 from relay.flags.selector import UnknownFilter
+from relay.net.headers import etag_matches
 from relay.net.http import Request, Response
 from relay.serve.documents import document
 from relay.serve.routes import GET, JSON, NOT_CACHED, HttpRoute, Route
-from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers
+from relay.serve.visitor import Visitor, age_headers
 from relay.state.access import Need
 from relay.state.node import NodeState
 from relay.state.view import View
@@ -52,13 +53,6 @@ def _etag(view: View) -> str:
     return f'"{hashlib.sha256(view.derive(document)).hexdigest()[:32]}"'
 
 
-def etag_matches(if_none_match: str, etag: str) -> bool:
-    if if_none_match == etag:
-        return True
-    listed = (tag.strip().removeprefix("W/").strip('"') for tag in if_none_match.split(","))
-    return not {"*", etag.strip('"')}.isdisjoint(listed)
-
-
 class FlagsEndpoint:
     def __init__(self, state: NodeState) -> None:
         self._state = state
@@ -70,7 +64,7 @@ class FlagsEndpoint:
 
     async def _get(self, request: Request, visitor: Visitor) -> Response:
         given = request.headers
-        selector = given.get(SELECTOR_HEADER) or _selector_in(request.path, request.query)
+        selector = given.get(headers.SELECTOR) or _selector_in(request.path, request.query)
         everything = visitor.view()
         try:
             view = visitor.view(selector) if selector else everything

@@ -7,7 +7,7 @@ import trio
 from grpclib import GRPCError, Status
 
 from relay.flags.selector import BadSelector
-from relay.net.grpc_server import Call
+from relay.net.grpc_call import Call
 from relay.net.http import MAX_BODY_BYTES, Request
 from relay.serve.routes import (
     Answer,

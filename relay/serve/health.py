@@ -7,7 +7,7 @@ import trio
 from grpclib import GRPCError, Status
 
 from relay import __version__
-from relay.net.grpc_server import Call
+from relay.net.grpc_call import Call
 from relay.net.http import Request, Response
 from relay.serve.routes import GET, OpenGrpcRoute, OpenHttpRoute, Route, json_response
 from relay.serve.visitor import Visitor, age_headers, credential_of

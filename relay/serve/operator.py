@@ -28,10 +28,8 @@ from relay.state.delivery import MAX_WAIT_SECS, AskReplicas, Delivery, Inquiry
 from relay.state.in_force import first_misfit, in_force
 from relay.state.node import NodeState
 from relay.state.overrides import OperatorStore, StoreUnavailable
-
-ROOT = "/flags/v1"
-USER_HEADER = "relay-user"
-"""Who is at the keyboard, by the caller's own word. It goes in the audit log beside the client."""
+from relay.wire.headers import USER
+from relay.wire.overrides import ROOT
 
 MAX_DATA_BYTES = 1_000_000  # ZooKeeper drops the connection at a little more.
 
@@ -72,7 +70,7 @@ class _Asked:
 
     @property
     def author(self) -> str:
-        user = printable(unquote(self.request.headers.get(USER_HEADER, "")), 100)
+        user = printable(unquote(self.request.headers.get(USER, "")), 100)
         return f"{self.grant.client_id} ({user})" if user else str(self.grant.client_id)
 
     def url(self, path: str) -> str:

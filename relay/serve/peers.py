@@ -7,7 +7,7 @@ import trio
 from grpclib import GRPCError, Status
 
 from relay.flags.flag import canonical
-from relay.net.grpc_server import Call
+from relay.net.grpc_call import Call
 from relay.serve.fanout import Fanout, Subscriber
 from relay.serve.routes import GrpcRoute, Route
 from relay.serve.visitor import Visitor

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 import msgspec
 from grpclib import GRPCError, Status
 
-from relay.net.grpc_server import Call
+from relay.net.grpc_call import Call
 from relay.net.http import Headers, Request, Response, Takeover
 from relay.serve.visitor import Visitor
 from relay.state.access import Need

@@ -7,18 +7,19 @@ import trio
 from grpclib import GRPCError
 
 from relay.flags.flag import Changes
-from relay.net.grpc_server import Call
+from relay.net.grpc_call import Call
 from relay.serve.documents import document
 from relay.serve.fanout import NOWHERE, Fanout, Message, Topic
 from relay.serve.routes import GrpcRoute, OpenGrpcRoute, Route
 from relay.serve.streams import Streams
-from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers, credential_of
+from relay.serve.visitor import Visitor, age_headers, credential_of
 from relay.state.access import Need
 from relay.state.clients import KEY_PREFIX
 from relay.state.node import NodeState
 from relay.state.view import View
 from relay.wire import sync
 from relay.wire.generated.flagd.sync import v1
+from relay.wire.headers import SELECTOR
 from relay.wire.protobuf import parse_opening
 
 PROVIDER_LIMIT = 4 << 20  # What stock providers take. Python's and JavaScript's cannot raise it.
@@ -114,7 +115,7 @@ def _request(data: bytes) -> v1.SyncFlagsRequest:
 
 
 def _selector(call: Call, request: v1.SyncFlagsRequest) -> str:
-    return call.headers.get(SELECTOR_HEADER) or request.selector
+    return call.headers.get(SELECTOR) or request.selector
 
 
 def _key(data: bytes) -> str | None:

@@ -16,8 +16,6 @@ from relay.state.node import NodeState
 from relay.state.view import Lens, View
 from relay.wire.headers import freshness_headers
 
-SELECTOR_HEADER = "flagd-selector"
-
 parse_selector = functools.lru_cache(maxsize=1024)(Selector.parse)
 
 

@@ -19,7 +19,7 @@ from relay.flags.records import Inherited, Layer, Published, Record
 from relay.flags.vespa import FlagData, OverrideId, describe
 from relay.state.override_table import OverrideTable
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _CLOCK_CHECK_SECS = 1.0  # Deadlines are wall time, which can jump while trio's clock sleeps.
 
@@ -80,7 +80,7 @@ class Overrides:
             if theirs.stamps > (held.published.stamps if held else ()):
                 news.append(Inherited(theirs, link, held.serial + 1 if held else 1))
                 change = "overrides" if sent.layers else "has no override of"
-                logger.info("%s now %s %s", link, change, describe(sent.id))
+                log.info("%s now %s %s", link, change, describe(sent.id))
         self.inherited.merge(news)
 
     def lift(self, clears: Iterable[Record]) -> None:
@@ -93,7 +93,7 @@ class Overrides:
             if held and any(layer.stamp in clear.earlier for layer in held.published.layers):
                 rest = held.published.without(clear.earlier)
                 stamps = tuple(sorted({clear.stamp, *rest.stamps}, reverse=True))
-                logger.info("a peer's emergency file no longer overrides %s", describe(clear.id))
+                log.info("a peer's emergency file no longer overrides %s", describe(clear.id))
                 self.inherited.merge([held.amended(replace(rest, stamps=stamps))])
 
     def own_record(self, layer: Layer) -> Record | None:
@@ -147,7 +147,7 @@ class Overrides:
             stack = [layer.data for layer in self.layers(flag.flag_set, key)]
             for data in stack:
                 if problem := misfit(data, flag.definition()["variants"]):
-                    logger.error("the override of %s has no effect: %s", describe(flag.id), problem)
+                    log.error("the override of %s has no effect: %s", describe(flag.id), problem)
             yield overridden(flag, stack) if stack else flag
         named = {
             published.flag_set or ""

@@ -1,15 +1,14 @@
 """What a node holds from one of its sources."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
+from relay.flags.evaluation import HashVersion
 from relay.state.clients import Client
 from relay.state.flag_table import FlagTable
 from relay.state.freshness import Freshness
-
-type Fractional = Literal["v2", "v3"]
 
 
 class Lineage(msgspec.Struct, frozen=True):
@@ -21,7 +20,7 @@ class Lineage(msgspec.Struct, frozen=True):
     """Hashed names of the sources that have spoken. If one of them has no flags, that is true."""
     sources_complete: bool = False
     """Only files and relays lie above, so no other source name can turn up."""
-    fractional: Fractional | None = None
+    fractional: HashVersion | None = None
 
 
 class Source:

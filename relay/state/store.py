@@ -10,13 +10,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from relay.flags.evaluation import HashVersion
 from relay.flags.flag import Changes, Flag, canonical
 from relay.signals import Signal
 from relay.state.clients import Client
 from relay.state.flag_table import FlagTable
 from relay.state.freshness import Freshness, oldest
 from relay.state.overrides import Overrides
-from relay.state.source import Fractional, Lineage, Source
+from relay.state.source import Lineage, Source
 from relay.state.view import MIN_LOG, Lens, View
 
 IDLE_VIEWS = 1024
@@ -43,7 +44,7 @@ class Store:
         sources: Sequence[Source],
         *,
         context: Mapping[str, Any],
-        fractional: Fractional | None,
+        fractional: HashVersion | None,
     ) -> None:
         self.sources = sources
         self.flags = sources[0].flags if len(sources) == 1 else FlagTable()
@@ -80,7 +81,7 @@ class Store:
         return oldest([source.freshness for source in self.sources if source.freshness])
 
     @property
-    def fractional(self) -> Fractional:
+    def fractional(self) -> HashVersion:
         return self.lineage.value.fractional or "v2"
 
     def commit(self, source: Source, changes: Changes) -> None:

@@ -11,7 +11,7 @@ import trio
 
 from relay.flags.vespa import FlagData, OverrideId, describe
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _VERSION = 1
 
@@ -34,7 +34,7 @@ class AuditLog:
         flag_set, key = override_id
         action = "set" if after else "clear"
         why = f": {reason!r}" if reason else ""
-        logger.info("override %s of %s by %r%s", action, describe(override_id), author, why)
+        log.info("override %s of %s by %r%s", action, describe(override_id), author, why)
         line = msgspec.json.encode(
             {
                 "version": _VERSION,
@@ -53,7 +53,7 @@ class AuditLog:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(self._append, line + b"\n")
         except OSError as error:
-            logger.error("cannot add to %s (%s): %s", self._path, error.strerror, line.decode())
+            log.error("cannot add to %s (%s): %s", self._path, error.strerror, line.decode())
 
     def _append(self, line: bytes) -> None:
         # Opened for each line, so that the file can be rotated by renaming it.

@@ -16,10 +16,11 @@ import trio
 
 from relay.flags.entries import read_entries, write_entries
 from relay.flags.errors import BadDocument
+from relay.flags.evaluation import HashVersion
 from relay.flags.flag import Changes, Flag, FlagId
 from relay.state.clients import Client
 from relay.state.freshness import Freshness
-from relay.state.source import Fractional, Lineage, Source
+from relay.state.source import Lineage, Source
 from relay.state.store import Store
 from relay.wire.clients import decode_clients, encode_clients
 
@@ -43,7 +44,7 @@ class Header(msgspec.Struct, kw_only=True):
     clients: msgspec.Raw
     sources: list[bytes]
     sources_complete: bool
-    fractional: Fractional | None
+    fractional: HashVersion | None
 
     @classmethod
     def of(cls, source: Source, **more: Any) -> Self:

@@ -21,7 +21,7 @@ from relay.state.override_table import Entry, OverrideTable
 from relay.state.problems import Problems
 from relay.storage.disk import write_atomically
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _VERSION = 1
 _SPARE_LINES = 1000  # Beyond twice the entries, so that rewriting costs a write little on average.
@@ -120,7 +120,7 @@ class Journal[T: Entry]:
         if len(lines) - 1 < header.entries:
             raise ValueError(f"it ends after {len(lines) - 1} of its {header.entries} entries")
         if torn:
-            logger.warning("%s ends in a write that never finished; dropping it", self.path)
+            log.warning("%s ends in a write that never finished; dropping it", self.path)
 
     def _write(self, news: dict[OverrideId, T], tidy: bool) -> None:
         appended, self._appended = self._appended, None

@@ -28,7 +28,7 @@ from relay.state.problems import Problems
 from relay.storage.audit import AuditLog
 from relay.storage.journal import Journal
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 DATA = "/flags/v1"
 CLEARED = "/flags/relay-cleared"
@@ -61,7 +61,7 @@ class ZooKeeperStore:
         )
         self._copy.load_copy()
         # kazoo logs every attempt to connect. This store logs each change of state.
-        quiet = logger.getChild("kazoo")
+        quiet = log.getChild("kazoo")
         quiet.setLevel(logging.CRITICAL)
         retry = {"max_tries": -1, "max_delay": _RETRY_SECS}
         self._client = KazooClient(hosts, connection_retry=retry, logger=quiet)
@@ -153,7 +153,7 @@ class ZooKeeperStore:
                 self._distrust_all()
             else:
                 if self._problems.clear("ZooKeeper"):
-                    logger.info("ZooKeeper is back")
+                    log.info("ZooKeeper is back")
                 self._first_read.set()
 
     async def _catch_up(self) -> None:

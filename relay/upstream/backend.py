@@ -22,7 +22,6 @@ from relay.wire.protobuf import BadMessage, parse
 
 BACKLOG = 8  # Messages read ahead, so that a snapshot that has been overtaken can be skipped.
 FETCHES_AT_ONCE = 16
-SELECTOR = "flagd-selector"
 _NO_SUCH_SET = (Status.NOT_FOUND, Status.INVALID_ARGUMENT, Status.PERMISSION_DENIED)
 
 type _Found = dict[FlagId, Flag | BadFlag]
@@ -39,7 +38,9 @@ class Backend:
         self._can_fetch = False
         """Whether to ask for each set, in case the stream hides some of its flags."""
         with suppress(BadSelector):  # One that only the backend understands cannot be narrowed.
-            self._selector = Selector.parse(session.headers.get(SELECTOR) or options.selector)
+            self._selector = Selector.parse(
+                session.headers.get(headers.SELECTOR) or options.selector
+            )
             self._can_fetch = self._selector.flag_set is None
         self._revision: int | None = 0
         """None once the server has shown that it does not count."""
@@ -206,9 +207,8 @@ class Backend:
         selector = f"flagSetId={flag_set}"
         request = v1.FetchAllFlagsRequest(self._provider_id, selector)
         request_headers = self._session.headers
-        request_headers.pop(SELECTOR, None)
-        if selector.isascii() and selector.isprintable() and selector == selector.strip():
-            request_headers[SELECTOR] = selector
+        request_headers.pop(headers.SELECTOR, None)
+        request_headers |= headers.selecting(selector)
         try:
             reply = await self._ask(sync.FETCH_ALL_FLAGS, bytes(request), request_headers)
         except GRPCError as error:

@@ -26,9 +26,10 @@ from relay.net.grpc_client import open_channel
 from relay.state.node import NodeState
 from relay.state.problems import Problem
 from relay.upstream.backend import Backend
+from relay.upstream.credentials import Credentials
 from relay.upstream.intake import Intake
 from relay.upstream.parent import Parent
-from relay.upstream.session import Credentials, Resync, Session
+from relay.upstream.session import Resync, Session
 from relay.wire import chain
 from relay.wire.protobuf import BadMessage
 

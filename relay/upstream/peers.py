@@ -22,7 +22,7 @@ from relay.net.peer import join_address
 from relay.signals import Signal
 from relay.state.delivery import Delivery, Inquiry
 from relay.state.node import NodeState
-from relay.upstream.session import Credentials
+from relay.upstream.credentials import Credentials
 from relay.wire import peers
 from relay.wire.generated.relay import v1
 from relay.wire.protobuf import BadMessage, parse

@@ -85,7 +85,7 @@ class _Poller:
             "accept": "application/json, application/yaml",
             "accept-encoding": "gzip",
             headers.NODE: self._session.state.id,
-            "flagd-selector": self._session.options.selector.strip(),
+            headers.SELECTOR: self._session.options.selector.strip(),
             "if-none-match": self._accepted.etag or "",
         }
         return {name: value for name, value in public.items() if value}

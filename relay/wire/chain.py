@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 
 from relay.flags.entries import write_entries
+from relay.flags.evaluation import HashVersion
 from relay.flags.flag import Changes
 from relay.flags.records import Published
 from relay.state.freshness import ORIGINS, Freshness
-from relay.state.source import Fractional, Lineage
+from relay.state.source import Lineage
 from relay.wire.generated.relay import v1
 from relay.wire.overrides import encode_overrides
 from relay.wire.protobuf import BadMessage
@@ -25,7 +26,7 @@ COARSE_PROOF_SECS = 5  # Older proofs are rounded up, so that heartbeats' answer
 PART_BYTES = 256 << 10  # Far under the 1 MiB that proxies pass, and a few milliseconds to read.
 MAX_AGE_SECS = 1e12  # Older than any clock, and still a number that a header can carry.
 
-_FRACTIONALS: dict[str, Fractional] = {"v2": "v2", "v3": "v3"}
+_FRACTIONALS: dict[str, HashVersion] = {"v2": "v2", "v3": "v3"}
 
 
 def flag_parts(changes: Changes, digest: bytes, *, snapshot: bool) -> list[bytes]:

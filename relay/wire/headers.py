@@ -1,4 +1,4 @@
-"""The headers that say where flags came from and how old they are, over HTTP and gRPC alike."""
+"""The headers of our protocols, over HTTP and gRPC alike. Most say how old flags are."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from relay.state.freshness import ORIGINS, Freshness
 
+SELECTOR = "flagd-selector"
 SOURCE = "FluxGate-Config-Source"
 AGE = "FluxGate-Config-Age"
 
@@ -14,8 +15,19 @@ NODE = "Relay-Node"
 PATH = "Relay-Path"
 LIVE = "Relay-Live"
 
+USER = "relay-user"
+"""Who is at the keyboard, by the caller's own word. It goes in the audit log beside the client."""
+
 MAX_SECS = 10**10  # Three centuries, which every hop can still add to and pass on.
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
+
+
+def selecting(selector: str) -> dict[str, str]:
+    """The header for a selector, if one can hold it as it is. The request's body has it too."""
+    fits = (
+        selector and selector.isascii() and selector.isprintable() and selector == selector.strip()
+    )
+    return {SELECTOR: selector} if fits else {}
 
 
 def freshness_headers(freshness: Freshness, now: float) -> list[tuple[str, str]]:

@@ -12,6 +12,9 @@ from msgspec.structs import replace
 from relay.flags.flag import canonical
 from relay.flags.records import LAST_INSTANT, Instant, Published
 
+ROOT = "/flags/v1"
+"""Of the operator's API, which speaks Vespa's flag data as it is."""
+
 # Less than this is more likely the message's time in transit than a difference between clocks.
 _LEAST_SKEW_SECS = 1.0
 

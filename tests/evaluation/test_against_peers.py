@@ -6,7 +6,7 @@ import pytest
 from openfeature.contrib.tools.flagd.core import FlagdCore
 from openfeature.evaluation_context import EvaluationContext
 
-from relay.flags.evaluation import compile_flag
+from relay.flags.evaluation import CompiledFlag
 from relay.flags.flag import Flag
 from tests.evaluation.random_rules import Sensible, Wild, flag
 from tests.support.flagd import Flagd
@@ -17,7 +17,7 @@ from tests.support.nodes import write_flags
 async def test_v2_agrees_with_flagd(generator, flag_file):
     source = generator(2027)
     flags = {f"flag-{n}": flag(source.rule(), source.choice(["a", ""])) for n in range(1500)}
-    compiled = {key: compile_flag(Flag.of(key, each), "v2") for key, each in flags.items()}
+    compiled = {key: CompiledFlag(Flag.of(key, each), "v2") for key, each in flags.items()}
     reasons, other_codes = set(), 0
     write_flags(flag_file, flags | {"loaded": flag({})})
     async with Flagd("--uri", f"file:{flag_file}") as flagd:
@@ -43,7 +43,7 @@ async def test_v2_agrees_with_flagd(generator, flag_file):
 def test_v3_agrees_with_the_python_core():
     source = Sensible(3)
     flags = {f"flag-{n}": flag(source.rule()) for n in range(300)}
-    compiled = [compile_flag(Flag.of(key, each), "v3") for key, each in flags.items()]
+    compiled = [CompiledFlag(Flag.of(key, each), "v3") for key, each in flags.items()]
     core = FlagdCore()
     core.set_flags(json.dumps({"flags": flags}))
     for context in [source.context() for _ in range(20)]:

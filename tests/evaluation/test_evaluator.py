@@ -4,14 +4,14 @@ import time
 
 import pytest
 
-from relay.flags.evaluation import Scope, compile_flag, targeting_problem
+from relay.flags.evaluation import CompiledFlag, Scope, targeting_problem
 from relay.flags.evaluation.scope import SHARED_STEPS
 from relay.flags.flag import Flag
 from tests.evaluation.random_rules import flag
 
 
 def compiled(rule, key="flag", fractional="v2", **members):
-    return compile_flag(Flag.of(key, flag(rule) | members), fractional)
+    return CompiledFlag(Flag.of(key, flag(rule) | members), fractional)
 
 
 @pytest.mark.parametrize(("fractional", "variant"), [("v2", "2"), ("v3", "1")])

@@ -54,7 +54,7 @@ async def test_no_route_shows_a_rule(nodes, flag_file):
 
     said = {}
     async with Grpcio(node, metadata=KEY) as grpc:
-        for route in node.node.gate.routes:
+        for route in node.node.server.gate.routes:
             if isinstance(route, GrpcRoute | OpenGrpcRoute):
                 for key in ["", *FLAGS] if "/Resolve" in route.path else [""]:
                     said[route.path, key] = await over_grpc(grpc, route, key)

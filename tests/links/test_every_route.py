@@ -134,7 +134,7 @@ async def walk(node, key, flag_key=THEIRS, flag_set=THEIR_SET, more=None):
     """Ask each route in each way about a flag and a set. Returns the answers, in a fixed order."""
     given = ({"authorization": f"Bearer {key}"} if key else {}) | (more or {})
     selected = given | {"flagd-selector": f"flagSetId={flag_set}"}
-    routes = node.node.gate.routes
+    routes = node.node.server.gate.routes
     answers = {route.path: [] for route in routes}
 
     def questions(route, headers):
@@ -196,7 +196,7 @@ async def test_a_stranger_is_refused_everywhere_and_learns_nothing(node):
 
 
 async def test_no_method_gets_round_the_gate(node):
-    paths = {route.path for route in node.node.gate.routes if isinstance(route, HttpRoute)}
+    paths = {route.path for route in node.node.server.gate.routes if isinstance(route, HttpRoute)}
     for path in paths:
         for method in METHODS:
             status, said = await ask_http(node, method, path, {}, "")

@@ -14,7 +14,8 @@ from grpclib.const import Status
 from grpclib.exceptions import GRPCError
 
 from relay.net.http import Response
-from relay.net.port import Port, open_listeners
+from relay.net.listeners import open_listeners
+from relay.net.port import Port
 from relay.net.tasks import background
 
 PATIENCE_SECS = 30

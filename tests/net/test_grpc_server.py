@@ -13,7 +13,8 @@ from h2.errors import ErrorCodes
 from hyperframe.frame import GoAwayFrame, PingFrame, SettingsFrame
 
 from relay.net import budget
-from relay.net.grpc_server import MAX_MESSAGE_BYTES, RESET_BURST
+from relay.net.grpc_call import MAX_MESSAGE_BYTES
+from relay.net.grpc_server import RESET_BURST
 from relay.net.h2_insides import MAX_STREAMS
 from relay.net.http2 import PREFACE
 from tests.net.harness import (

@@ -14,8 +14,7 @@ import trio
 from grpclib.const import Status
 
 from relay.net.http2 import PREFACE
-from relay.net.listeners import RESERVED_FILES
-from relay.net.port import open_listeners
+from relay.net.listeners import RESERVED_FILES, open_listeners
 from tests.net.harness import (
     GET,
     BareGrpc,

@@ -10,7 +10,7 @@ from openfeature.contrib.tools.flagd.core import FlagdCore
 from openfeature.evaluation_context import EvaluationContext
 from openfeature.exception import OpenFeatureError
 
-from relay.flags.evaluation import compile_flag
+from relay.flags.evaluation import CompiledFlag
 from relay.flags.overriding import MARKER, made_up, misfit, overridden
 from relay.flags.vespa import parse_flag_data
 from tests.support.flagd import Flagd
@@ -110,7 +110,7 @@ def document(compiled):
 
 
 def ours(compiled, context=None):
-    return compile_flag(compiled, "v2").evaluate(context or {}).value
+    return CompiledFlag(compiled, "v2").evaluate(context or {}).value
 
 
 def python_core(compiled, context):

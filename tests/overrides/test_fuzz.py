@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from relay.flags.evaluation import compile_flag
+from relay.flags.evaluation import CompiledFlag
 from relay.flags.flag import canonical
 from relay.flags.overriding import made_up, overridden
 from relay.flags.records import Inherited, Record
@@ -70,7 +70,7 @@ def test_flag_data_that_parses_compiles_and_evaluates():
         assert parse_flag_data(canonical(data)) == data
         for compiled in filter(None, [overridden(flag(), [data]), made_up("", "new", [data])]):
             for context in {}, {"a": {"b": 0}, "zone": 7, "v": "8.1"}, {"a": [], "zone": {}}:
-                assert not compile_flag(compiled, "v2").evaluate(context).error
+                assert not CompiledFlag(compiled, "v2").evaluate(context).error
 
 
 def serve_and_show(store):

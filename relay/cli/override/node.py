@@ -16,8 +16,9 @@ from relay.cli import Failure
 from relay.cli.remote import Remote, complaint
 from relay.flags.flag import canonical
 from relay.flags.vespa import FlagData
-from relay.serve.operator import ROOT, USER_HEADER
 from relay.state.delivery import Delivery, InForce
+from relay.wire.headers import USER
+from relay.wire.overrides import ROOT
 
 _LEAST_SKEW_SECS = 2  # A Date header counts whole seconds.
 
@@ -84,7 +85,7 @@ class Node:
         params = {name: value for name, value in query.items() if value not in (None, False)}
         headers = {}
         with suppress(OSError):
-            headers[USER_HEADER] = quote(os.environ.get("SUDO_USER") or getpass.getuser())
+            headers[USER] = quote(os.environ.get("SUDO_USER") or getpass.getuser())
         response = self._remote.request(method, path, params=params, content=body, headers=headers)
         with suppress(ValueError):
             date = parsedate_to_datetime(response.headers.get("date", ""))

@@ -5,8 +5,8 @@
 """
 
 from relay.flags.evaluation.compiler import targeting_problem
-from relay.flags.evaluation.flag import CompiledFlag, Result, compile_flag
+from relay.flags.evaluation.flag import CompiledFlag, Result
 from relay.flags.evaluation.fractional import HashVersion
 from relay.flags.evaluation.scope import Scope
 
-__all__ = ["CompiledFlag", "HashVersion", "Result", "Scope", "compile_flag", "targeting_problem"]
+__all__ = ["CompiledFlag", "HashVersion", "Result", "Scope", "targeting_problem"]

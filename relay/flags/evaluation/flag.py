@@ -89,10 +89,6 @@ class CompiledFlag:
         return self._failures[details]
 
 
-def compile_flag(flag: Flag, fractional: HashVersion) -> CompiledFlag:
-    return CompiledFlag(flag, fractional)
-
-
 def _variant_name(outcome: Any) -> str | None:
     """A boolean or a number names the variant that is spelled like it."""
     if type(outcome) is bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import trio
 
-from relay.flags.evaluation import CompiledFlag, HashVersion, Result, Scope, compile_flag
+from relay.flags.evaluation import CompiledFlag, HashVersion, Result, Scope
 from relay.flags.flag import Flag
 from relay.flags.selector import Selector
 from relay.state.node import NodeState
@@ -143,7 +143,7 @@ class Evaluator:
         if compiled is None or compiled.flag != flag or compiled.fractional != fractional:
             if len(self._compiled) > self._prune_at:
                 self._forget_deleted_flags()
-            compiled = self._compiled[place] = compile_flag(flag, fractional)
+            compiled = self._compiled[place] = CompiledFlag(flag, fractional)
         return compiled
 
     def _forget_deleted_flags(self) -> None:

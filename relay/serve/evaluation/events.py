@@ -12,15 +12,16 @@ from weakref import WeakKeyDictionary
 
 import trio
 
-from relay.net.grpc_server import Call
+from relay.net.grpc_call import Call
 from relay.serve.fanout import NOWHERE, Fanout, Message, Topic
 from relay.serve.routes import GrpcRoute, Route
 from relay.serve.streams import Streams
-from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers
+from relay.serve.visitor import Visitor, age_headers
 from relay.state.access import Need
 from relay.state.node import NodeState
 from relay.state.view import View
 from relay.wire import evaluation as wire
+from relay.wire.headers import SELECTOR
 
 KEEP_ALIVE_SECS = 20  # flagd's.
 MAX_DELETED_KEYS = 100_000
@@ -97,7 +98,7 @@ class EventStreams:
 
     async def _stream(self, call: Call, data: bytes, visitor: Visitor) -> None:
         state, store = self._state, self._state.store
-        selector = call.headers.get(SELECTOR_HEADER, "")
+        selector = call.headers.get(SELECTOR, "")
         with (
             self._streams.open(visitor, call, "flagd.evaluation") as stream,
             visitor.holding(selector) as view,

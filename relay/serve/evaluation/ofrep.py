@@ -8,16 +8,17 @@ import msgspec
 from grpclib import GRPCError
 
 from relay.flags.evaluation import Result
+from relay.net.headers import etag_matches
 from relay.net.http import Request, Response
 from relay.serve.evaluation.bodies import ContextBody, failure, read_body
 from relay.serve.evaluation.cors import Cors
 from relay.serve.evaluation.evaluator import Evaluator, Form, not_found, selector_metadata
 from relay.serve.evaluation.sse import RefetchStreams
-from relay.serve.flags import etag_matches
 from relay.serve.routes import JSON, NOT_CACHED, HttpRoute, Route, http_status, json_response
-from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers
+from relay.serve.visitor import Visitor, age_headers
 from relay.state.access import Need
 from relay.state.node import NodeState
+from relay.wire.headers import SELECTOR
 
 PATH = "/ofrep/v1/evaluate/flags"
 
@@ -59,7 +60,7 @@ class Ofrep:
 
     async def _post(self, request: Request, visitor: Visitor) -> Response:
         context = read_body(request.body, _BODY).context or {}
-        selector = request.headers.get(SELECTOR_HEADER, "")
+        selector = request.headers.get(SELECTOR, "")
         view = visitor.view(selector)
         fields = (NOT_CACHED, *age_headers(self._state), *self._cors.headers(request))
         if key := _key_in(request):

@@ -10,9 +10,10 @@ from relay.serve.evaluation.bodies import BadBody, ContextBody, failure, read_bo
 from relay.serve.evaluation.cors import Cors
 from relay.serve.evaluation.evaluator import Evaluator, not_found
 from relay.serve.routes import HttpRoute, Route, http_status, json_response
-from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers
+from relay.serve.visitor import Visitor, age_headers
 from relay.state.access import Need
 from relay.state.node import NodeState
+from relay.wire.headers import SELECTOR
 
 PATH = "/evaluate"
 
@@ -57,7 +58,7 @@ class PlainEvaluation:
                 raise BadBody("context.bucketingKey must be a string")
             context.setdefault("targetingKey", user)
 
-        view = visitor.view(request.headers.get(SELECTOR_HEADER, ""))
+        view = visitor.view(request.headers.get(SELECTOR, ""))
         result = self._evaluator.one(view, body.key, context)
         status = 200
         said: dict[str, Any] = {"flagKey": body.key, "value": None, "variant": None}

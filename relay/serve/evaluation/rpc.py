@@ -6,12 +6,13 @@ from typing import Any
 from grpclib import GRPCError, Status
 
 from relay.flags.evaluation import Result
-from relay.net.grpc_server import Call
+from relay.net.grpc_call import Call
 from relay.serve.evaluation.evaluator import Evaluator, Form, not_found, selector_metadata
 from relay.serve.routes import GrpcRoute, Route, Unary
-from relay.serve.visitor import SELECTOR_HEADER, Visitor
+from relay.serve.visitor import Visitor
 from relay.state.access import Need
 from relay.wire import evaluation as wire
+from relay.wire.headers import SELECTOR
 
 # Providers turn these back into OpenFeature's error codes.
 _STATUS = {
@@ -41,7 +42,7 @@ class Resolver:
         self, service: str, kind: wire.Kind, call: Call, data: bytes, visitor: Visitor
     ) -> bytes:
         key, context = wire.read_resolve(data)
-        view = visitor.view(call.headers.get(SELECTOR_HEADER, ""))
+        view = visitor.view(call.headers.get(SELECTOR, ""))
         if (result := self._evaluator.one(view, key, context)) is None:
             raise GRPCError(Status.NOT_FOUND, not_found(key))
         if result.error:
@@ -54,7 +55,7 @@ class Resolver:
 
     async def _resolve_all(self, call: Call, data: bytes, visitor: Visitor) -> None:
         context = wire.read_resolve_all(data)
-        view = visitor.view(call.headers.get(SELECTOR_HEADER, ""))
+        view = visitor.view(call.headers.get(SELECTOR, ""))
         selector = view.lens.selector
         parts = await self._evaluator.all(view, context, Form(_part_of_all, selector))
         call.send_nowait(*parts, wire.resolve_all_end(selector_metadata(selector)), last=True)

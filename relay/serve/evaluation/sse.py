@@ -21,9 +21,10 @@ from relay.serve.evaluation.cors import Cors
 from relay.serve.fanout import Fanout, Message, Topic
 from relay.serve.routes import NOT_CACHED, OpenHttpRoute, Route, http_status, json_response
 from relay.serve.streams import Streams
-from relay.serve.visitor import SELECTOR_HEADER, Visitor, age_headers, credential_of
+from relay.serve.visitor import Visitor, age_headers, credential_of
 from relay.state.access import Need
 from relay.state.node import NodeState
+from relay.wire.headers import SELECTOR
 
 PATH = "/ofrep/v1/sse"
 KEEP_ALIVE_SECS = 20  # Well inside the minute after which proxies commonly close a quiet response.
@@ -79,7 +80,7 @@ class RefetchStreams:
                 key_sha256=self._key_hash(query["ticket"]) or "unknown"
             )
         visitor = Visitor(self._state, credential, Need.EVALUATE)
-        selector = request.headers.get(SELECTOR_HEADER) or query.get("selector", "")
+        selector = request.headers.get(SELECTOR) or query.get("selector", "")
         visitor.view(selector)  # Refuse a bad selector while there is a status to say it with.
 
         async def run(outlet: Outlet) -> None:

@@ -11,9 +11,9 @@ import trio
 from grpclib import GRPCError, Status
 
 from relay.net.http import Request, Response, Upgrade
-from relay.serve.children import refuse_a_foreign_origin
 from relay.serve.fleet.flags import ORDERS, flag_list, overrides_in_force
 from relay.serve.routes import GET, NOT_CACHED, HttpRoute, OpenHttpRoute, Route, json_response
+from relay.serve.sockets import first_message, refuse_a_foreign_origin
 from relay.serve.streams import Streams
 from relay.serve.visitor import Visitor, credential_of
 from relay.state.access import Need
@@ -26,7 +26,6 @@ from relay.state.view import View
 if TYPE_CHECKING:
     from relay.net.websocket import WebSocket
 
-HELLO_SECS = 10
 LOOK_SECS = 0.25
 KEEP_ALIVE_SECS = 3  # The page gives up on a link that misses three.
 REST_PER_SEC = 9  # So all who watch a large fleet together take a tenth of the node's time.
@@ -124,11 +123,9 @@ class FleetEndpoints:
 
 
 async def _key_from(socket: WebSocket) -> str | None:
-    hello = None
-    with trio.move_on_after(HELLO_SECS):
-        hello = await socket.receive()
+    hello = await first_message(socket)
     try:
-        return msgspec.json.decode(hello or b"", type=_Hello).key
+        return msgspec.json.decode(hello, type=_Hello).key
     except ValueError, RecursionError:
         raise GRPCError(Status.INVALID_ARGUMENT, 'first send {"key": "..."}, or {}') from None
 
