@@ -7,7 +7,7 @@ body, an ETag, a message) is made once per version, by `derive`.
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -47,7 +47,6 @@ class View:
         self.overrides_version = version
         self.modified_at = modified_at
         """On the wall clock: no earlier than when these flags last changed."""
-        self.size = 0
         self.holders = 0
         self.flag_sets = lens.scope.flag_sets
         """The sets that can show here, or None for any."""
@@ -55,9 +54,7 @@ class View:
             self.flag_sets = frozenset([wanted] if lens.scope.sees(wanted) else [])
 
         self._table, self._is_unknown, self._overrides = table, is_unknown, overrides
-        self._flags: dict[str, tuple[Flag, ...]] = {}
         self._published: dict[str, tuple[int, tuple[Published, ...]]] = {}
-        self._fingerprints = 0
         self._log: deque[tuple[int, str, tuple[Flag, ...]]] = deque()
         self._log_bytes = 0
         self._log_reaches = version
@@ -67,9 +64,13 @@ class View:
         source = lens.selector.source
         keys = table.keys_in(self.flag_sets if source is None or table.has_source(source) else ())
         overridden = overrides.keys()
-        for key in chain(keys, overridden):
-            if flags := self._resolve(key, key in overridden):
-                self._replace(key, self._flags.get(key, ()), flags)
+        self._flags = {
+            key: flags
+            for key in chain(keys, overridden)
+            if (flags := self._resolve(key, key in overridden))
+        }
+        self.size = _size(everything := list(self))
+        self._fingerprints = sum([flag.fingerprint for flag in everything])
         if lens.for_nodes:
             for key in overridden:
                 self._publish(key, version)
@@ -213,5 +214,5 @@ class View:
         )
 
 
-def _size(flags: tuple[Flag, ...]) -> int:
+def _size(flags: Iterable[Flag]) -> int:
     return sum([len(flag.json) for flag in flags])

@@ -126,8 +126,8 @@ class Contest:
     def send_loop(self) -> AbstractContextManager[Fanout]:
         return replace(self, manner=SILENT)._baseline("send_loop")
 
-    def subscribe(self, stage: Fanout) -> None:
-        subscribe(self.run, stage, deltas=self.deltas, manner=self.manner, tls=self.tls)
+    def subscribe(self, stage: Fanout) -> Timing:
+        return subscribe(self.run, stage, deltas=self.deltas, manner=self.manner, tls=self.tls)
 
     @contextlib.contextmanager
     def _baseline(self, module: str) -> Iterator[Fanout]:

@@ -53,7 +53,7 @@ def bulk(run: Run, table: Table) -> None:
     """OFREP, every flag at once"""
     with ExitStack() as stack:
         loads, values = {}, {}
-        for count in (FLAGS, 5000):
+        for count in (FLAGS, 5000, 20_000):
             backend = stack.enter_context(Backend(Flags(count)))
             relay = stack.enter_context(run.servers.relay(backend))
             values[count] = _values(relay.port)
@@ -68,9 +68,10 @@ def bulk(run: Run, table: Table) -> None:
             loads["flagd, 350 flags"] = partial(
                 rate, flagd, ofrep(), 1, connections=FEW, port=flagd.ofrep_port
             )
-        few, many, *theirs = _in_turns(run, loads, table)
+        few, many, most, *theirs = _in_turns(run, loads, table)
     growth = many.cpu / 5000 / (few.cpu / FLAGS)
     table.at_most("CPU for each flag, at 5,000 against 350", growth, LINEAR)
+    table.at_most("And at 20,000 against 5,000", most.cpu / 20_000 / (many.cpu / 5000), LINEAR)
     if theirs:
         table.at_least("Rate, against flagd", few.per_second / theirs[0].per_second, 3)
 

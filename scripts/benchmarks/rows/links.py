@@ -23,10 +23,11 @@ def _over_tls(run: Run, table: Table, *, deltas: bool, grpcio_target: float) -> 
     contest = fanout.Contest(run, deltas, tls=True)
     with fanout.relay(run, Flags(fanout.FLAGS), tls=True) as relay, contest.grpcio() as grpcio:
         before = relay.crowd.server.memory_kb()
-        contest.subscribe(relay)
+        joining = contest.subscribe(relay)
         ours, theirs = contest.time(relay, grpcio)
         memory = (relay.crowd.server.memory_kb() - before) / fanout.SUBSCRIBERS
     table.figures["relay"] = ours.figures()
+    table.compare("CPU for a subscriber to join", 1000 * joining.cpu / fanout.SUBSCRIBERS, " ms")
     table.at_most("Memory of a subscriber afterwards", memory, 80, " kB")
     faster(table, "grpcio", ours, theirs, grpcio_target)
     with if_installed(table):
