@@ -89,16 +89,15 @@ class DocumentReader:
             self._evaluators = Evaluators(document.evaluators or {})
             self._metadata = _scalars(document.metadata)
 
-        before, recent, size = self._recent, dict[str | bytes, _Read](), 0
+        before, recent, allowance = self._recent, dict[str | bytes, _Read](), self.allowance()
         for place, (name, text) in enumerate(_named(document.flags), 1):
             read = before.get(name)
             if read is None or read.text != text:
-                key = name if isinstance(name, str) else _key_in(text, place)
-                flag = self.read_flag(key, json := bytes(text))
+                json = bytes(text) if isinstance(name, str) else name
+                flag = self.read_flag(name if isinstance(name, str) else _key_in(text, place), json)
                 read = _Read(Raw(json), flag, size_of(flag))
             recent[name] = read
-            if (size := size + read.size) > self._max_bytes:
-                self.check_size(size)
+            allowance.spend(read.size)
             yield read.flag
         self._recent = recent
 

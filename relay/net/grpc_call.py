@@ -20,7 +20,7 @@ from h2.events import RequestReceived
 from relay.net.budget import SPENT
 from relay.net.h2_insides import Fields, check_request
 from relay.net.headers import decode_headers, encode_headers
-from relay.net.http import MAX_HEAD_BYTES
+from relay.net.http import KNOWN_HEAD_BYTES, KNOWN_HEAD_FIELDS, MAX_HEAD_BYTES
 from relay.net.http2 import Stream
 from relay.net.status import stalled, verdict
 from relay.net.tasks import wait_sent
@@ -75,10 +75,12 @@ class Call(Stream):
     def __init__(self, connection: GrpcConnection, request: RequestReceived) -> None:
         """Raises ProtocolError if the request is malformed."""
         super().__init__(connection, request.stream_id, MAX_MESSAGE_BYTES)
-        self._timeout = dict(request.headers).get(_TIMEOUT)
-        self._oversized = sum([len(n) + len(v) for n, v in request.headers]) > MAX_HEAD_BYTES
-        read = _read_request.__wrapped__ if self._oversized else _read_request
-        self.headers = read(tuple([field for field in request.headers if field[0] != _TIMEOUT]))
+        fields = request.headers
+        self._timeout = dict(fields).get(_TIMEOUT)
+        self._head_bytes = sum([len(name) + len(value) for name, value in fields])
+        small = self._head_bytes <= KNOWN_HEAD_BYTES and len(fields) <= KNOWN_HEAD_FIELDS
+        read = _read_request if small else _read_request.__wrapped__
+        self.headers = read(tuple([field for field in fields if field[0] != _TIMEOUT]))
         self.path = self.headers.get(":path", "")
         self.peer = connection.peer
         self.response_headers: list[tuple[str, str]] = []
@@ -129,7 +131,13 @@ class Call(Stream):
         """Send one message and wait until it has gone. Raise GRPCError if the client stalls."""
         self.send_nowait(*parts)
         await trio.lowlevel.checkpoint()
-        await self._wait_sent()
+        await self.flush()
+
+    async def flush(self) -> None:
+        """Wait until all has gone. Raise GRPCError if the client stalls."""
+        if not await wait_sent(lambda: self.unsent, self._sent, self._connection.stall_secs):
+            self.abandon()
+            raise stalled()
 
     def abandon(self) -> None:
         """Drop whatever is unsent, so that the status does not wait behind it."""
@@ -150,11 +158,6 @@ class Call(Stream):
             self._inbox.clear()
             self._hold(in_hand)
 
-    async def _wait_sent(self) -> None:
-        if not await wait_sent(lambda: self.unsent, self._sent, self._connection.stall_secs):
-            self.abandon()
-            raise stalled()
-
     def _head(self) -> Fields:
         return _response(tuple(self.response_headers))
 
@@ -167,9 +170,10 @@ class Call(Stream):
 
     def _try(self, quick: QuickHandler) -> bool:
         """Say whether it took the call."""
-        if self._oversized or not self._sending:
+        if not self._sending:
             return False
         try:
+            self._admit()
             if not quick(self):
                 return False
         except Exception as raised:
@@ -185,14 +189,15 @@ class Call(Stream):
             with self._scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 try:
-                    self._admit()
+                    if (secs := self._admit()) is not None:
+                        self._scope.deadline = due = trio.current_time() + secs
+                        self._due_from = due - min(DEADLINE_SLACK_SECS, secs / 10)
                     if handler is not None:
                         await handler(self)
                 except Exception as raised:
                     error = verdict(raised, repr(self.path))
                 self.on_ready = None
-                if self.unsent:
-                    await self._wait_sent()
+                await self.flush()
         except Exception as raised:  # A stall, or a failure in the handler's clean-up.
             error = error or verdict(raised, repr(self.path))
         if error is None and self._scope.cancelled_caught:
@@ -202,18 +207,16 @@ class Call(Stream):
         self._finish(error)
         self._connection.flush()
 
-    def _admit(self) -> None:
-        if self._oversized:
+    def _admit(self) -> float | None:
+        """Return how long the client will wait, if it has said."""
+        if self._head_bytes > MAX_HEAD_BYTES:
             raise GRPCError(
                 Status.RESOURCE_EXHAUSTED, f"the metadata is over {MAX_HEAD_BYTES} bytes"
             )
-        if self._timeout:
-            try:
-                secs = decode_timeout(self._timeout.decode())
-                self._scope.deadline = trio.current_time() + secs
-                self._due_from = self._scope.deadline - min(DEADLINE_SLACK_SECS, secs / 10)
-            except ValueError, OverflowError:
-                raise GRPCError(Status.INTERNAL, "the grpc-timeout is malformed") from None
+        try:
+            return decode_timeout(self._timeout.decode()) if self._timeout else None
+        except ValueError, OverflowError:
+            raise GRPCError(Status.INTERNAL, "the grpc-timeout is malformed") from None
 
     def _finish(self, error: GRPCError | None) -> None:
         self.on_ready = None

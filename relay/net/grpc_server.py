@@ -14,7 +14,7 @@ from h2.exceptions import ProtocolError
 from relay.net.budget import Share
 from relay.net.grpc_call import MAX_MESSAGE_BYTES, Call, GrpcHandler, QuickHandler
 from relay.net.h2_insides import MAX_STREAMS
-from relay.net.http2 import Connection
+from relay.net.http2 import MAX_CONTROL_BYTES, Connection
 from relay.net.link import Link
 from relay.net.peer import Peer
 
@@ -116,7 +116,11 @@ class GrpcConnection(Connection[Call]):
             return
         new, self._new = self._new, []
         for call in new:
-            if not call._try(self._quick):
+            # Once answers pile up, each call needs a task to see whether its client has stalled.
+            piling = (
+                self.blocked or self.link.unsent or self.machine.output_bytes > MAX_CONTROL_BYTES
+            )
+            if piling or not call._try(self._quick):
                 self._nursery.start_soon(self._run, call, self._handler, name="gRPC call")
             elif call._sending:  # The client has yet to take all of the answer.
                 self._nursery.start_soon(self._run, call, None, name="gRPC call")

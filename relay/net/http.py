@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 MAX_HEAD_BYTES = 16 * 1024
 MAX_BODY_BYTES = 1024 * 1024
 
+# Only a head this small is remembered once it is parsed, or a few would take all the memory.
+KNOWN_HEAD_BYTES = 2048
+KNOWN_HEAD_FIELDS = 32
+
 type Headers = Sequence[tuple[str, str]]
 type Takeover = EventStream | Upgrade
 type HttpHandler = Callable[[Request], Awaitable[Response | Takeover]]

@@ -12,14 +12,17 @@ import msgspec
 
 from relay.net.budget import SPENT, Share
 from relay.net.headers import decode_headers, has_token
-from relay.net.http import MAX_BODY_BYTES, MAX_HEAD_BYTES, Request
+from relay.net.http import (
+    KNOWN_HEAD_BYTES,
+    KNOWN_HEAD_FIELDS,
+    MAX_BODY_BYTES,
+    MAX_HEAD_BYTES,
+    Request,
+)
 from relay.net.link import Link
 from relay.net.peer import Peer
 
-# Together these bound what is remembered, at about 20 MB whatever clients send.
-KNOWN_HEADS = 2048
-KNOWN_HEAD_BYTES = 2048
-KNOWN_HEAD_FIELDS = 32
+KNOWN_HEADS = 2048  # About 20 MB at worst.
 
 _GO_ON = b"HTTP/1.1 100 Continue\r\n\r\n"
 
@@ -61,9 +64,9 @@ async def read_request(link: Link, data: bytes, peer: Peer, share: Share) -> tup
         body, rest = rest[: head.length], rest[head.length :]
     if rest:
         link.unread(rest)
-    if body is None or len(body) > MAX_BODY_BYTES:
-        return head, Request(head.method, head.path, head.query, head.headers, b"", peer, True)
-    return head, Request(head.method, head.path, head.query, head.headers, body, peer)
+    too_large = body is None or len(body) > MAX_BODY_BYTES
+    body = b"" if body is None or too_large else body
+    return head, Request(head.method, head.path, head.query, head.headers, body, peer, too_large)
 
 
 async def _parse(link: Link, data: bytes, share: Share) -> tuple[Head, bytes | None, bytes]:

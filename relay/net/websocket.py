@@ -150,7 +150,8 @@ class WebSocket(LinkOutlet):
 
     def _hold(self, data: bytes) -> None:
         """All that has come since the last whole message counts against the node's budget."""
-        if not self._share.resize(self._share.size + len(data)):
+        size = self._share.size + len(data)
+        if size > 2 * MAX_BODY_BYTES or not self._share.resize(size):  # Pings are no message.
             status = (_STATUS_BASE + Status.UNAVAILABLE.value).to_bytes(2) + SPENT.encode()
             self._link.write(_SHORT.pack(_CLOSE, len(status)) + status)
             self._link.end()

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 import trio
 from grpclib import GRPCError, Status
 
-from relay.flags.selector import BadSelector
 from relay.net.grpc_call import Call
 from relay.net.http import Request, Upgrade
 from relay.serve.fanout import Fanout, Message, Topic
-from relay.serve.routes import GrpcRoute, HttpRoute, Route
+from relay.serve.routes import GrpcRoute, HttpRoute, Route, blaming_the_caller
 from relay.serve.sockets import first_message, refuse_a_foreign_origin
 from relay.serve.streams import Streams
 from relay.serve.visitor import Visitor, age_headers
@@ -126,10 +125,8 @@ class ChildService:
 
         async def run(socket: WebSocket) -> None:
             first = await first_message(socket)
-            try:
+            with blaming_the_caller():
                 await self._serve(socket, first, visitor, request.headers.get(SELECTOR))
-            except (BadSelector, BadMessage) as error:
-                raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
 
         return Upgrade(age_headers(self._state), run)
 

@@ -1,7 +1,7 @@
 """The gate: every request is routed, let in or refused here, whatever its interface."""
 
 from collections import Counter
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 
 import trio
 from grpclib import GRPCError, Status
@@ -17,12 +17,12 @@ from relay.serve.routes import (
     OpenHttpRoute,
     Route,
     Unary,
+    blaming_the_caller,
     plain_refusal,
 )
 from relay.serve.visitor import Visitor, age_headers, credential_of
 from relay.state.clients import Credential
 from relay.state.node import NodeState
-from relay.wire.protobuf import BadMessage
 
 FIRST_MESSAGE_SECS = 10
 # A connection can hold 1,000 calls, so the limit on connections is not enough. This one is for each
@@ -85,17 +85,9 @@ class Gate:
             raise GRPCError(Status.UNAVAILABLE, f"this method has its limit of {MAX_CALLS} calls")
         self._calls[route.path] += 1
         try:
-            request = call.receive_nowait()
-            if request is None:
-                request = await _first_message(call)
-            if isinstance(route, OpenGrpcRoute):
-                return await route.handler(call, request)
-            if not self._state.store.loaded.value:
-                await self._wait_out_the_start(route, _credential(route, call, request))
-            if running := self._hand_over(route, call, request):
-                await running
-        except (BadSelector, BadMessage) as error:
-            raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
+            with blaming_the_caller():
+                await self._run(route, call)
+            await call.flush()  # It counts for as long as it holds its answer.
         finally:
             self._calls[route.path] -= 1
 
@@ -106,19 +98,24 @@ class Gate:
             return False
         if not self._state.store.loaded.value or (request := call.receive_nowait()) is None:
             return False
-        try:
-            self._hand_over(route, call, request)
-        except (BadSelector, BadMessage) as error:
-            raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
+        with blaming_the_caller():
+            route.handler.respond(call, request, self._admit_call(route, call, request))
         return True
 
-    def _hand_over(self, route: GrpcRoute, call: Call, request: bytes) -> Awaitable[None] | None:
+    async def _run(self, route: GrpcRoute | OpenGrpcRoute, call: Call) -> None:
+        if (request := call.receive_nowait()) is None:
+            request = await _first_message(call)
+        if isinstance(route, OpenGrpcRoute):
+            await route.handler(call, request)
+            return
+        if not self._state.store.loaded.value:
+            await self._wait_out_the_start(route, _credential(route, call, request))
+        await route.handler(call, request, self._admit_call(route, call, request))
+
+    def _admit_call(self, route: GrpcRoute, call: Call, request: bytes) -> Visitor:
         visitor = self._admit(route, _credential(route, call, request))
         call.response_headers = age_headers(self._state)
-        if not isinstance(route.handler, Unary):
-            return route.handler(call, request, visitor)
-        call.send_nowait(route.handler.answer(call, request, visitor), last=True)
-        return None
+        return visitor
 
     async def _wait_out_the_start(self, route: HttpRoute | GrpcRoute, caller: Credential) -> None:
         """flagd exits if its first poll fails, so callers wait for what is about to come."""

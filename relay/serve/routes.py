@@ -3,16 +3,19 @@
 A handler refuses by raising GRPCError, over HTTP too. The gate turns that into a response.
 """
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 
 import msgspec
 from grpclib import GRPCError, Status
 
+from relay.flags.selector import BadSelector
 from relay.net.grpc_call import Call
 from relay.net.http import Headers, Request, Response, Takeover
 from relay.serve.visitor import Visitor
 from relay.state.access import Need
+from relay.wire.protobuf import BadMessage
 
 type Answer = Response | Takeover
 type Route = HttpRoute | OpenHttpRoute | GrpcRoute | OpenGrpcRoute
@@ -40,6 +43,14 @@ def json_response(status: int, body: object, headers: Headers = ()) -> Response:
 
 def http_status(error: GRPCError) -> int:
     return _HTTP_STATUS.get(error.status, 500)
+
+
+@contextmanager
+def blaming_the_caller() -> Iterator[None]:
+    try:
+        yield
+    except (BadSelector, BadMessage) as error:
+        raise GRPCError(Status.INVALID_ARGUMENT, str(error)) from None
 
 
 def plain_refusal(request: Request, error: GRPCError) -> Response:
@@ -80,12 +91,18 @@ class Unary:
 
     answer: Callable[[Call, bytes, Visitor], bytes]
 
+    def respond(self, call: Call, request: bytes, visitor: Visitor) -> None:
+        call.send_nowait(self.answer(call, request, visitor), last=True)
+
+    async def __call__(self, call: Call, request: bytes, visitor: Visitor) -> None:
+        self.respond(call, request, visitor)
+
 
 @dataclass(frozen=True)
 class GrpcRoute:
     path: str
     need: Need
-    handler: Callable[[Call, bytes, Visitor], Awaitable[None]] | Unary
+    handler: Callable[[Call, bytes, Visitor], Awaitable[None]]
     """It is given the first message."""
     _: KW_ONLY
     needs_flags: bool = True

@@ -137,7 +137,7 @@ class Intake:
         if link.whole_at is None:
             return False
         if link is self.feeder:
-            if not (link.polled and link.dirty):
+            if not (link.polled and (link.dirty or self._kept)):
                 return True
         elif self.feeder is not None:
             settled = trio.current_time() >= self._settles_at(link)

@@ -58,12 +58,16 @@ class Link:
         """Take a snapshot. Raises BadDocument, with nothing changed, if it is too large."""
         flags = self.flags
         # A reader gives the same object for a flag that has not changed, and most have not.
-        changes = {at: entry for at, entry in entries.items() if flags.get(at) is not entry}
-        if self.refused or len(entries) - len(changes.keys() - flags) < len(flags):
+        changes = {
+            at: new for at, new in entries.items() if new is None or flags.get(at) is not new
+        }
+        still_listed = len(entries) - len(changes.keys() - flags)
+        if self.refused or still_listed < len(flags):
             changes |= {at: None for at in chain(flags, self.refused) if at not in entries}
-        starts_afresh = self.whole_at is not None and not self.appeared
+        # After a restart of the server, the flags that have not changed appear afresh too.
+        forgotten = self.whole_at is not None and not self.appeared
         self.update(changes)
-        if starts_afresh:
+        if forgotten:
             self._note_sources(flags.values())
 
     def update(self, entries: Entries) -> None:

@@ -12,7 +12,7 @@ from grpclib.exceptions import GRPCError
 from h2.errors import ErrorCodes
 from hyperframe.frame import GoAwayFrame, PingFrame, SettingsFrame
 
-from relay.net import budget
+from relay.net import budget, grpc_call
 from relay.net.grpc_call import MAX_MESSAGE_BYTES
 from relay.net.grpc_server import RESET_BURST
 from relay.net.h2_insides import MAX_STREAMS
@@ -355,6 +355,31 @@ async def test_a_quick_handler_answers_beside_the_tasks_and_a_large_answer_still
         client.h2.increment_flow_control_window(2**30)
         for call, answer in (small, b"small"), (big, BIG), (slow, b"slow"):
             assert (await client.status(call), client.data(call)) == (Status.OK, prefixed(answer))
+
+
+async def test_a_quick_call_with_a_malformed_timeout_gets_no_answer():
+    async with serving(quick=quick_echo) as served, bare_grpc(served) as client:
+        call = client.call(
+            "/test/Quick", prefixed(b"x"), end=True, headers={"grpc-timeout": "soon"}
+        )
+        assert (await client.status(call), client.data(call)) == (Status.INTERNAL, b"")
+
+
+async def test_behind_an_answer_that_waits_calls_go_to_the_ordinary_handler():
+    async with serving(quick=quick_echo) as served, bare_grpc(served, window=0) as client:
+        _, second = (client.call("/test/Quick", prefixed(b"x"), end=True) for _ in range(2))
+        assert await client.status(second) is Status.UNIMPLEMENTED
+
+
+@pytest.mark.parametrize("many", [{"x": "a" * 3000}, {f"x{n}": "" for n in range(40)}])
+async def test_large_headers_are_not_remembered(many):
+    grpc_call._read_request.cache_clear()
+    async with serving() as served, bare_grpc(served) as client:
+        for headers in many, {}:
+            assert (
+                await client.status(client.call(data=b"", end=True, headers=headers)) is Status.OK
+            )
+    assert grpc_call._read_request.cache_info().currsize == 1
 
 
 async def test_a_connection_that_has_only_had_quick_answers_still_falls_idle(mock_clock):

@@ -18,6 +18,7 @@ from tests.net.harness import (
     connect,
     exchange,
     peer_that,
+    read_to_end,
     responses,
     serving,
     until,
@@ -112,6 +113,15 @@ async def test_either_side_refuses_a_message_past_its_limit(limit, size):
         await socket.send(bytes(size))
         with pytest.raises(GRPCError, match=rf"RESOURCE_EXHAUSTED.* {size - 1} bytes"):
             await socket.receive()
+
+
+async def test_pongs_with_no_message_between_them_cannot_use_up_the_budget():
+    pongs = (b"\x8a\xfd" + bytes(4 + 125)) * (3 * MAX_BODY_BYTES // 125)
+    async with serving(http=upgrading(echo)) as served, connect(served) as stream:
+        await stream.send_all(UPGRADE)
+        await stream.receive_some()
+        await stream.send_all(pongs)
+        assert (await read_to_end(stream)).startswith(b"\x88")
 
 
 async def test_unfinished_messages_share_the_budget_for_large_requests(monkeypatch):

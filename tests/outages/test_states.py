@@ -222,6 +222,15 @@ async def test_an_empty_first_message_waits_for_start_up_to_settle(edge, mock_cl
         assert edge.says[0] == "live"
 
 
+async def test_a_poll_that_turns_old_during_the_grace_deletes_nothing(edge, mock_clock):
+    edge.load("local", 0, flags("a", x="on") | flags("b", y="on"))
+    partial = flags("a", x="on")
+    with edge.linked(partial, polled=True) as link:
+        edge.hear(link, partial, origin="local", age=500)
+        await pass_time(GRACE + 1)
+        assert edge.serves == {"x": "on", "y": "on"}
+
+
 async def test_an_older_parent_rolls_nothing_back_but_its_own_clients_count(edge, mock_clock):
     top, old, new = (
         Client(name, "sdk", defined_by=by)

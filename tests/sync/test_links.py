@@ -57,3 +57,11 @@ async def test_one_edit_marks_one_flag_and_a_refused_snapshot_changes_nothing():
     with pytest.raises(BadDocument, match="limit of 2000 bytes"):
         await take({f"flag-{number}": flag() for number in range(100)})
     assert (link.flags, link.dirty) == (before, set())
+
+
+async def test_a_snapshot_that_deletes_an_unknown_flag_still_drops_those_it_leaves_out():
+    a, b = Flag.of("a", flag()), Flag.of("b", flag())
+    link = Link(0, "link", 2000, Meters())
+    link.replace({a.id: a, b.id: b})
+    link.replace({a.id: a, ("", "never"): None})
+    assert list(link.flags) == [a.id]

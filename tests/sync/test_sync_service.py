@@ -1,19 +1,22 @@
 """flagd.sync.v1 as a server, to clients that share no code with it."""
 
 import json
+from types import SimpleNamespace
 
+import h2.events
 import pytest
 import trio
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from relay.serve.sync import MAX_OPS, PROVIDER_LIMIT
+from tests.net.harness import bare_grpc, prefixed
 from tests.support import schema
 from tests.support.backend import FakeBackend
 from tests.support.grpc_clients import Grpcio, refused
 from tests.support.metrics import until_metrics
 from tests.support.nodes import defaults, flag, in_set, write_flags
-from tests.support.schema import pb
+from tests.support.schema import GET_METADATA, pb
 
 
 def field_numbers(data):
@@ -238,3 +241,13 @@ async def test_a_call_past_the_limit_is_refused_until_another_ends(nodes, flag_f
         await node.until_health(subscribers=0)
         async with client.sync() as third:
             await third.until({"checkout": "on"})
+
+
+async def test_a_call_counts_until_its_answer_has_gone(nodes, flag_file, monkeypatch):
+    monkeypatch.setattr("relay.serve.gate.MAX_CALLS", 1)
+    node = await nodes.start(flag_file)
+    async with bare_grpc(SimpleNamespace(number=node.port), window=0) as client:
+        first = client.call(GET_METADATA, prefixed(b""), end=True)
+        await client.until(lambda: client.seen(h2.events.ResponseReceived, first))
+        second = client.call(GET_METADATA, prefixed(b""), end=True)
+        assert "limit of 1 calls" in (await client.ending(second))["grpc-message"]
