@@ -29,6 +29,7 @@ from relay.state.access import Access
 from relay.state.node import NodeState
 from relay.state.source import Source
 from relay.state.store import Store
+from relay.storage.children import KnownChildren
 from relay.storage.folder import default_state_dir, locked
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ async def open_node(settings: Settings) -> AsyncIterator[Node]:
     with locked(state_dir, state.problems):
         sources = Sources(state, settings, state_dir)
         kill_switch = KillSwitch(state, settings, state_dir)
+        children = KnownChildren(state.fleet, settings.retry, state_dir)
         server = Server(state, settings, kill_switch.routes)
         async with background() as nursery:
             # Whatever is on disk, overrides too, is in force before the port opens.
@@ -52,11 +54,13 @@ async def open_node(settings: Settings) -> AsyncIterator[Node]:
                 await sources.start(nursery)
             await server.start(nursery)
             nursery.start_soon(sources.settle)
+            nursery.start_soon(children.run)
             nursery.start_soon(_tick, state)
 
             yield Node(settings, state, sources, server)
 
             await sources.save()
+            await children.save()
 
 
 @dataclass
@@ -70,6 +74,8 @@ class Node:
         """Take new clients, teams and secrets. Other settings wait for a restart."""
         live = {name: getattr(settings, name) for name in RELOADED}
         running = msgspec.structs.replace(self.settings, **live)
+        if gone := self.state.access.own_clients - {client.id for client in running.clients}:
+            log.warning("no longer clients: %s", ", ".join(sorted(gone)))
         self.state.access.set_policy(running.policy())
         self.sources.reconfigure(settings)
         if running.without_secrets() != settings.without_secrets():

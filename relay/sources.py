@@ -4,6 +4,7 @@ A source is filled from its local snapshot, then from its file or upstream, or f
 the bootstrap file. This is the one place where `upstream` and `storage` meet.
 """
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from relay.config.errors import BadSetting
 from relay.config.settings import Settings, SourceSettings
 from relay.state.node import NodeState
 from relay.state.source import Source
-from relay.storage.snapshot import LocalSnapshot
+from relay.storage.snapshot import LocalSnapshot, snapshots_in
 from relay.upstream.credentials import Credentials
 from relay.upstream.file import follow_file
 from relay.upstream.follow import Follower
@@ -22,6 +23,8 @@ from relay.upstream.intake import Intake
 
 if TYPE_CHECKING:
     from relay.storage.bootstrap import Bootstrap
+
+log = logging.getLogger(__name__)
 
 
 class Sources:
@@ -37,6 +40,10 @@ class Sources:
             await self._start(nursery, source, options)
         for snapshot in self._snapshots:
             nursery.start_soon(snapshot.run)
+        if self._snapshots and not all(source.freshness for source in self._state.store.sources):
+            ours = {snapshot.path for snapshot in self._snapshots}
+            for path in set(snapshots_in(self._state_dir)) - ours:
+                log.warning("%s is not used: it is for another URI, selector or client_id", path)
 
     async def settle(self) -> None:
         """Wait for upstream, then try the bootstrap. After that, having no flags is an answer."""

@@ -11,7 +11,7 @@ import trustme
 from relay.cli import main
 from relay.cli.target import find_target, node_address
 from relay.state.clients import hash_key
-from tests.support.nodes import eventually, free_port, in_set, run_relay, write_flags
+from tests.support.nodes import eventually, flag, free_port, in_set, run_relay, write_flags
 from tests.support.overrides import value_at
 
 
@@ -136,7 +136,8 @@ async def test_an_export_replaces_nothing_but_an_export(nodes, flag_file, tmp_pa
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("", "there are no sources"),
+        ("", "is empty"),
+        ("name = 'a'", "there are no sources"),
         ("sources = [{uri = 'localhost:8015'}]", "as in grpc://"),
         ("log_level = 'warn'", "choose from debug, error, info, warning"),
         ("cors_origins = ['app.example.com']\nsources = [{uri = 'grpc://a'}]", "not an origin"),
@@ -147,6 +148,58 @@ def test_check_refuses_settings_that_serve_would(tmp_path, capsys, text, expecte
     (tmp_path / "relay.toml").write_text(text)
     assert main(["check", "--config", str(tmp_path / "relay.toml")]) == 1
     assert expected in capsys.readouterr().err
+
+
+async def test_a_settings_file_that_is_emptied_revokes_nothing(nodes, flag_file):
+    clients = [{"id": name, "key_sha256": hash_key(name)} for name in ("app", "old")]
+    node = await nodes.spawn(flag_file, clients=clients)
+    node.config.write_text("")
+    await eventually(lambda: "is empty; keeping the last good" in node.log)
+    assert (await node.get("/v1/flags", key="old")).status_code == 200
+    node.write_config(clients=clients[:1])
+    await eventually(lambda: "no longer clients: old" in node.log)
+
+
+async def test_slips_in_a_flag_file_are_named_by_check_and_by_the_node(nodes, tmp_path):
+    rule = {"if": [{"var": "staff"}, "onn", {"fractional": [["on", 1], ["of", 1]]}]}
+    flags = {
+        "fine": flag(targeting={"if": [{"in": ["x", ["x"]]}, "on", None]}),
+        "names": flag(targeting=rule),
+        "operator": flag(targeting={"endswith": ["a", "a"]}),
+        "types": flag(variants={"on": 10, "off": "50"}),
+        "set": flag(metadata={"flagsetId": "payments"}),
+    }
+    file = tmp_path / "flags.json"
+    file.write_text(json.dumps({"flags": flags, "outdented": flag(), "x-template": flag()}))
+    said = [
+        "'outdented' is not inside",
+        "'onn'",
+        "'of'",
+        "'endswith'",
+        "number, string",
+        "'flagsetId'",
+    ]
+    checked, node = await run_relay("check", file), await nodes.spawn(file)
+    await eventually(lambda: said[-1] in node.log)
+    for text in checked.stderr, node.log:
+        warnings = [line for line in text.splitlines() if "warning" in line.lower()]
+        assert all(word in line for word, line in zip(said, warnings, strict=True))
+
+
+async def test_a_snapshot_for_another_spelling_of_the_uri_is_pointed_out(nodes, flag_file, caplog):
+    origin = await nodes.start(flag_file)
+    edge = await (await nodes.start(origin)).until_ready()
+    await origin.stop()
+    await edge.stop()
+    await edge.start(sources=[{"uri": f"ws://127.0.0.1:{origin.port}"}])
+    assert ".fgs is not used: it is for another URI" in caplog.text
+
+
+async def test_resolve_with_a_selector_that_matches_nothing_writes_nothing(nodes, flag_file):
+    node, out = await nodes.start(flag_file), flag_file.with_name("values.json")
+    done = await run_relay("resolve", "--url", node.url, "--selector", "flagSetId=x", "--out", out)
+    assert "no flag matches" in only_line(done, 1)
+    assert not out.exists()
 
 
 def test_ctrl_c_while_a_command_is_loading(monkeypatch):

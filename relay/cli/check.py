@@ -19,13 +19,12 @@ from relay.config.address import FileAddress
 from relay.config.load import load_settings
 from relay.flags.document import MAX_BYTES, DocumentReader
 from relay.flags.errors import BadDocument
-from relay.flags.evaluation import targeting_problem
-from relay.flags.flag import Flag, digest
+from relay.flags.flag import digest
 from relay.net.tls import server_context
 from relay.node import new_state
 from relay.serve.evaluation.cors import Cors
 from relay.upstream.credentials import Credentials
-from relay.upstream.file import read_flag_file
+from relay.upstream.file import doubts, read_flag_file
 from relay.upstream.peers import Peers
 from relay.watch import read_file
 
@@ -83,13 +82,9 @@ def _check_flags(path: Path, name: str, limit: int) -> bool:
     except BadDocument as error:
         print(f"{name}: {error}", file=sys.stderr)
         return False
-    flags = [flag for flag in found.values() if isinstance(flag, Flag)]
-    for flag in flags:
-        rule = flag.definition().get("targeting")
-        if rule and (problem := targeting_problem(rule)):
-            print(
-                f"{name}: warning: flag {flag.key!r} will not evaluate: {problem}", file=sys.stderr
-            )
+    flags = found.values()
+    for doubt in trio.run(doubts, reader, flags):
+        print(f"{name}: warning: {doubt}", file=sys.stderr)
     print(
         f"{name}: ok, {len(flags)} flags, digest {digest(flag.fingerprint for flag in flags).hex()}"
     )

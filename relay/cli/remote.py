@@ -90,8 +90,12 @@ class Remote:
         try:
             with httpx.Client(verify=verify, trust_env=not direct, timeout=TIMEOUT_SECS) as client:
                 response = client.request(method, self.url + path, headers=sent, **options)
+        except httpx.RemoteProtocolError:
+            raise Failure(f"{self.url} gave no whole HTTP/1.1 answer", UNREACHABLE) from None
         except (httpx.HTTPError, ssl.SSLError) as error:
-            raise Failure(f"cannot reach {self.url}: {explain(error)}", UNREACHABLE) from None
+            cause = explain(error)
+            hint = "; give --ca-file, or on its host --config" * (cause.kind == "unknown_ca")
+            raise Failure(f"cannot reach {self.url}: {cause}{hint}", UNREACHABLE) from None
         if response.status_code in (401, 403):
             hint = "" if self.key else "; here, set RELAY_API_KEY or --api-key-file"
             if hint and not (self.arguments.config or self.arguments.state_dir):

@@ -34,6 +34,8 @@ from relay.storage.disk import write_atomically
 
 CLOCK_SECS = 1  # A rule may read the time, which counts whole seconds.
 
+_EVERYTHING = Lens(Scope(), Selector())
+
 
 class Resolved(msgspec.Struct, forbid_unknown_fields=True):
     format: Literal[1]
@@ -66,6 +68,8 @@ async def _resolve(remote: Remote, arguments: Namespace) -> None:
     last = _read(out) if out else None
     async with following(remote, arguments.selector) as state, background() as nursery:
         store = state.store
+        if arguments.selector and not store.view(_EVERYTHING):
+            raise Failure(f"no flag matches the selector {arguments.selector!r}")
         nursery.start_soon(store.overrides.expire_on_time)
         nursery.start_soon(_cancel_on_sigterm, nursery.cancel_scope)
         while True:
@@ -91,7 +95,7 @@ class _Resolver:
         hashing = store.fractional
         self._compiled = {
             (flag, hashing): self._compiled.get((flag, hashing)) or CompiledFlag(flag, hashing)
-            for flag in store.view(Lens(Scope(), Selector.parse("")))
+            for flag in store.view(_EVERYTHING)
         }
         results = [compiled.evaluate(context) for compiled in self._compiled.values()]
         errors = {result.key: result.details for result in results if result.error}

@@ -56,11 +56,14 @@ def context_from(pairs: list[str]) -> Table:
 
 def _from_file(file: Path) -> Table:
     try:
-        table: Table = msgspec.toml.decode(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+        text = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+        table: Table = msgspec.toml.decode(text)
     except OSError as error:
         raise BadSetting(f"cannot read {file}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise BadSetting(f"{file} is not valid TOML: {error}") from None
+    if not text.strip():  # As while it is being saved. A reload would revoke every key.
+        raise BadSetting(f"{file} is empty")
     _anchor(table, file.absolute().parent)
     return table
 

@@ -1,15 +1,16 @@
 """Reading flagd documents into flags that every provider accepts."""
 
 import codecs
-import re
+import difflib
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from relay.flags.errors import MAX_DEPTH, TOO_DEEP, BadDocument, BadFlag
+from relay.flags.errors import MAX_DEPTH, TOO_DEEP, BadDocument, BadFlag, with_line
 from relay.flags.flag import Flag, canonical, flag_set_of
 from relay.flags.names import without_credentials
 from relay.flags.rules import Evaluators, with_whole_weights
@@ -17,7 +18,8 @@ from relay.flags.rules import Evaluators, with_whole_weights
 MAX_BYTES = 64 << 20
 FAULT_BYTES = 400  # About what it takes to remember why a flag was refused.
 
-_AT_BYTE = re.compile(r"\(byte (\d+)\)$")
+_MEMBERS = frozenset(["state", "variants", "defaultVariant", "targeting", "metadata", "source"])
+_MISSPELT = 0.87  # About one letter off. "targets" and "defaultValue" may well be someone's own.
 
 
 class _Document(msgspec.Struct):
@@ -75,6 +77,8 @@ class DocumentReader:
         self._evaluators = Evaluators({})
         self._metadata: dict[str, Any] = {}
         self._recent: dict[str | bytes, _Read] = {}
+        self.strays: list[str] = []
+        """What looks like a flag in the last file, but lies beside "flags" and not in it."""
 
     @property
     def flag_set(self) -> str:
@@ -107,6 +111,7 @@ class DocumentReader:
             if isinstance(flag, BadFlag):
                 raise BadDocument(str(flag))
             yield flag
+        self.strays = _strays(data.removeprefix(codecs.BOM_UTF8))
         try:
             self._evaluators.check()
         except ValueError as error:
@@ -158,9 +163,7 @@ class DocumentReader:
         except msgspec.ValidationError as error:
             raise BadDocument(f"not a flagd document: {error}") from None
         except ValueError as error:
-            raise BadDocument(
-                _AT_BYTE.sub(lambda at: _line(data, int(at[1])), str(error))
-            ) from None
+            raise BadDocument(with_line(error, data)) from None
 
 
 def _definition(key: str, given: Any, source: str, may_have_weights: bool) -> dict[str, Any]:
@@ -169,6 +172,8 @@ def _definition(key: str, given: Any, source: str, may_have_weights: bool) -> di
         raise ValueError("its key is empty")
     if not isinstance(given, dict):
         raise ValueError("its definition must be an object")
+    if not _MEMBERS.issuperset(given):
+        _refuse_a_misspelling(given)
     state, variants = given.get("state"), given.get("variants")
     if state is None:
         raise ValueError("it has no state, which must be ENABLED or DISABLED")
@@ -196,9 +201,35 @@ def _definition(key: str, given: Any, source: str, may_have_weights: bool) -> di
     return definition
 
 
+def _refuse_a_misspelling(given: dict[str, Any]) -> None:
+    """Unknown members are dropped, but a flag must not lose its rules or its default that way."""
+    missing = frozenset({"defaultVariant", "targeting", "metadata"} - given.keys())
+    for name in islice(given, 50):
+        if name not in _MEMBERS and (meant := _meant_by(name[:40], missing)):
+            raise ValueError(f"it has {_shown(name)}, which should be {meant!r}")
+
+
+@lru_cache(maxsize=256)
+def _meant_by(name: str, members: frozenset[str]) -> str | None:
+    spellings = {member.lower(): member for member in members}
+    close = difflib.get_close_matches(name.lower().replace("_", ""), spellings, 1, _MISSPELT)
+    return spellings[close[0]] if close else None
+
+
 def _named(flags: dict[str, Raw] | list[Raw]) -> Iterable[tuple[str | bytes, Raw]]:
     """In a list a key may be there once for each set, so there a definition goes by its text."""
     return flags.items() if isinstance(flags, dict) else ((bytes(text), text) for text in flags)
+
+
+def _strays(document: bytes) -> list[str]:
+    """By custom, a template for YAML's aliases has a name that starts with "x-", "." or "_"."""
+    members = msgspec.json.decode(document, type=dict[str, Raw])
+    return [
+        name
+        for name, text in members.items()
+        if name not in ("flags", "metadata") and not name.startswith(("$", "x-", ".", "_"))
+        if b'"variants"' in bytes(text)
+    ]
 
 
 def _key_in(definition: Raw, place: int) -> str:
@@ -206,10 +237,6 @@ def _key_in(definition: Raw, place: int) -> str:
         return msgspec.json.decode(definition, type=_Keyed).key
     except ValueError, RecursionError:
         raise BadDocument(f'item {place} of "flags" is not an object with a "key"') from None
-
-
-def _line(data: bytes, at: int) -> str:
-    return f"(line {data.count(b'\n', 0, at) + 1}, column {at - data.rfind(b'\n', 0, at)})"
 
 
 def _shown(value: Any) -> str:

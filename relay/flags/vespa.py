@@ -4,6 +4,7 @@ Vespa ignores members that it does not know, so a misspelt `conditions` makes a 
 everyone. Here it is an error.
 """
 
+import codecs
 import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -11,6 +12,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from relay.flags.errors import with_line
 from relay.flags.flag import canonical
 
 type OverrideId = tuple[str | None, str]
@@ -129,6 +131,8 @@ def parse_flag_data(json: bytes) -> FlagData:
 def parse_flag_list(json: bytes) -> dict[OverrideId, FlagData]:
     """Read the form of flag.db, `{"flags": [...]}`."""
     found: dict[OverrideId, FlagData] = {}
+    if not json.strip():
+        raise BadFlagData('it is empty; a file with no overrides is {"flags": []}')
     for data in _parse(json, _FlagList).flags:
         if found.setdefault(data.override_id, data) is not data:
             raise BadFlagData(f"{describe(data.override_id)} is listed twice")
@@ -173,7 +177,7 @@ def _parse[T](json: bytes, shape: type[T]) -> T:
     except UnicodeDecodeError as error:
         raise BadFlagData(f"not UTF-8 text (byte {error.start})") from error
     except msgspec.DecodeError as error:
-        raise BadFlagData(str(error)) from error
+        raise BadFlagData(with_line(error, json.removeprefix(codecs.BOM_UTF8))) from error
     except RecursionError as error:
         raise BadFlagData(f"nested more than {MAX_VALUE_DEPTH} levels deep") from error
 

@@ -74,6 +74,10 @@ class Access:
         """Whether the settings name one."""
         return any(client.role == "operator" for client in self._policy.clients)
 
+    @property
+    def own_clients(self) -> set[str]:
+        return {client.id for client in self._policy.clients}
+
     def set_policy(self, policy: Policy) -> None:
         self._policy = policy._replace(private=policy.private and self._policy.private)
         self._rebuild()
@@ -155,10 +159,11 @@ class Access:
             )
         if self.may_come_to_know(credential):
             raise GRPCError(Status.UNAVAILABLE, "this node has yet to hear from upstream")
-        cause = "this node needs a key"
         if has_key:
-            cause = "the key is unknown or revoked"
-        elif credential.certificate_names:
+            cause = "the key is unknown or revoked: make another with 'relay client new'"
+            raise GRPCError(Status.UNAUTHENTICATED, cause)
+        cause = "this node needs a key"
+        if credential.certificate_names:
             cause = "the certificate names no client"
         raise GRPCError(Status.UNAUTHENTICATED, f"{cause}: {WAY_IN}")
 

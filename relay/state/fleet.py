@@ -1,21 +1,30 @@
 """The nodes below this one, as they report themselves. What they can make it hold is bounded."""
 
+import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+import msgspec
 import trio
 from msgspec.structs import replace
 
 from relay.signals import Signal
 from relay.state import report_tree
-from relay.state.clients import Grant
+from relay.state.clients import Grant, Scope
 from relay.state.report_tree import MAX_NAME, Report
 
 REMEMBER_SECS = 900  # Long enough for someone who was paged to come and look.
 MAX_DEPARTED = 10_000
 MAX_WEIGHT = 2_000_000  # Of all reports that list further nodes: twice 10,000 ordinary ones.
 HEARTBEAT_GRACE_SECS = 10
+
+
+class Remembered(msgspec.Struct):
+    """What is kept of a child over a restart."""
+
+    client_id: str | None
+    report: Report
 
 
 class Child:
@@ -28,6 +37,7 @@ class Child:
         self.report = Report(node_id[:MAX_NAME], name[:MAX_NAME], state="starting", source=None)
         self.weight = 0
         self.reported_at = self.contact_at = trio.current_time()
+        self.listed_until = math.inf
         self._fleet = fleet
         self._is_newest: Callable[[int], bool] | None = is_newest
         self._applied = 0
@@ -60,6 +70,7 @@ class Child:
         if not self.is_lost(trio.current_time()):
             self.spoke()
         self._is_newest = None  # It would keep the stream and its view in memory.
+        self.listed_until = self.contact_at + REMEMBER_SECS
 
     def as_of(self, now: float, *, keys: bool = True) -> Report:
         """Its last report, aged, with what only its parent can say."""
@@ -77,6 +88,8 @@ class Fleet:
         self.children: set[Child] = set()
         """Those with an open stream."""
         self.changed = Signal()
+        self.turnover = 0
+        """Goes up whenever one comes or goes."""
         self._departed = OrderedDict[tuple[str | None, str], Child]()
         self._version = 0
         self._weight = 0
@@ -104,16 +117,43 @@ class Fleet:
         identity = grant.client_id, child.report.name  # A restart changes the id.
         self._forget(identity)
         self.children.add(child)
+        self.turnover += 1
         self._announce()
         try:
             yield child
         finally:
             self.children.remove(child)
+            self.turnover += 1
             child.hung_up()
             self._forget(identity)
             self._departed[identity] = child
             self._forget_the_departed()
             self._announce()
+
+    def remembered(self) -> list[Remembered]:
+        """Those that a restart should wait for, without the nodes below them."""
+        now, remembered = trio.current_time(), []
+        for child in self:
+            if not (report := child.as_of(now, keys=False)).stopped:
+                silent_secs = report_tree.later(0, now - child.contact_at)
+                alone = replace(
+                    report, silent_secs=silent_secs, children=(), unlisted=0, unlisted_unwell=0
+                )
+                remembered.append(Remembered(child.grant.client_id, alone))
+        return remembered
+
+    def expect(self, children: Iterable[Remembered], ago_secs: float, for_secs: float) -> None:
+        """List as lost those that were `remembered` before a restart, until they return."""
+        now = trio.current_time()
+        for client_id, report in map(msgspec.structs.astuple, children):
+            teams = None if report.teams is None else frozenset(report.teams)
+            grant = Grant(client_id, "edge", teams, Scope())
+            child = Child(self, report.id, report.name, grant, is_newest=lambda _: False)
+            child.hung_up()
+            child.report, child.reported_at = report, now - ago_secs
+            child.contact_at = child.reported_at - (report.silent_secs or 0)
+            child.listed_until = now + for_secs
+            self._departed[client_id, report.name] = child
 
     def weigh(self, child: Child, weight: int) -> None:
         """Make room for a child's new report, at the cost of whoever takes the most."""
@@ -136,10 +176,10 @@ class Fleet:
             self._version += 1
 
     def _forget_the_departed(self) -> None:
-        long_ago = trio.current_time() - REMEMBER_SECS
+        now = trio.current_time()
         while self._departed:
             identity, first = next(iter(self._departed.items()))
-            if first.contact_at > long_ago and len(self._departed) <= MAX_DEPARTED:
+            if first.listed_until > now and len(self._departed) <= MAX_DEPARTED:
                 break
             self._forget(identity)
 

@@ -12,6 +12,7 @@ import json
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -20,7 +21,7 @@ import trio
 
 from relay.config.address import FileAddress
 from relay.config.settings import Settings, SourceSettings
-from relay.flags.flag import Changes, FlagId, canonical
+from relay.flags.flag import Changes, Flag, FlagId, canonical
 from relay.signals import next_tick
 from relay.state.freshness import Freshness
 from relay.state.node import NodeState
@@ -54,6 +55,20 @@ def file_stem(options: SourceSettings) -> str:
     return hashlib.sha256(json.dumps(place).encode()).hexdigest()[:16]
 
 
+def snapshots_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("local-*.fgs"))
+
+
+async def peek_at_flags(folder: Path) -> list[Flag]:
+    """What a node that is down would start with. No seal is checked, so this is only for advice."""
+    found: dict[FlagId, Flag | None] = {}
+    for base in snapshots_in(folder):
+        for path in base, base.with_suffix(".recent"):
+            with suppress(OSError, BadFile):
+                found |= await fgs.decode_flags(fgs.split("local", path.read_bytes())[1])
+    return list(filter(None, found.values()))
+
+
 class LocalSnapshot:
     def __init__(
         self,
@@ -66,8 +81,8 @@ class LocalSnapshot:
     ) -> None:
         self._state, self._source, self._secret = state, source, secret
         self._owner = canonical([file_stem(options), options.selector])
-        self._path = folder / f"local-{file_stem(options)}.fgs"
-        self._recent_path = self._path.with_suffix(".recent")
+        self.path = folder / f"local-{file_stem(options)}.fgs"
+        self._recent_path = self.path.with_suffix(".recent")
         self._subject = f"local snapshot of {source.name}"
         self._refresh_secs = settings.answer_secs / 2
         self._saving = trio.Lock()
@@ -89,13 +104,13 @@ class LocalSnapshot:
         if source.freshness:
             return
         try:
-            seal, payload = await trio.to_thread.run_sync(_read, self._path, key)
+            seal, payload = await trio.to_thread.run_sync(_read, self.path, key)
             header = fgs.decode_header(payload, _Header)
             flags = await fgs.decode_flags(payload)
         except FileNotFoundError, NotADirectoryError:
             return
         except BadFile as error:
-            log.error("ignoring the local snapshot %s: %s", self._path, error)
+            log.error("ignoring the local snapshot %s: %s", self.path, error)
             return
         changes: Changes = {}
         try:
@@ -113,7 +128,7 @@ class LocalSnapshot:
         try:
             clients = tuple(client.cut_off(written) for client in header.read_clients(written))
         except BadFile as error:
-            log.error("ignoring the local snapshot %s: %s", self._path, error)
+            log.error("ignoring the local snapshot %s: %s", self.path, error)
             return
         if source.freshness:  # Its file was mended meanwhile.
             return
@@ -125,7 +140,7 @@ class LocalSnapshot:
             "restored %d flags, %d s old, from %s",
             len(source.flags),
             freshness.whole_age(now),
-            self._path,
+            self.path,
         )
 
     async def run(self) -> NoReturn:
@@ -147,7 +162,7 @@ class LocalSnapshot:
                 await self._write(self._source.freshness)
             except (OSError, MemoryError) as error:
                 cause = error.strerror if isinstance(error, OSError) else "not enough memory"
-                message = f"cannot write {self._path}: {cause}"
+                message = f"cannot write {self.path}: {cause}"
                 outcome = "serving on, but a restart would lose the changes since the last write"
                 self._state.problems.report(self._subject, "disk", message, outcome=outcome)
                 self._state.meters.count("snapshot_writes", outcome="failed")
@@ -155,7 +170,7 @@ class LocalSnapshot:
             self._state.meters.count("snapshot_writes", outcome="ok")
             self._saved, self._saved_at = standing, started
             if self._state.problems.clear(self._subject):
-                log.info("%s can be written again", self._path)
+                log.info("%s can be written again", self.path)
             return True
 
     async def _write(self, freshness: Freshness) -> None:
@@ -164,7 +179,7 @@ class LocalSnapshot:
         age = trio.current_time() - fgs.known_current_at(freshness)
         header = _Header.of(source, written=Moment.now(), age_secs=max(0.0, age))
         most_changes = FLAGS_PER_LINE if len(source.flags) > FLAGS_PER_LINE else 0
-        has_base = self._base_key == key and self._path.exists()
+        has_base = self._base_key == key and self.path.exists()
         if has_base and len(self._changed) <= most_changes:
             header.base = self._base_seal
             changes = [(flag_id, source.flags.find(flag_id)) for flag_id in self._changed]
@@ -177,8 +192,8 @@ class LocalSnapshot:
             self._base_key = key
 
     def _write_base(self, key: bytes, lines: list[bytes]) -> str:
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        seal = _write(self._path, key, lines)
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        seal = _write(self.path, key, lines)
         self._recent_path.unlink(missing_ok=True)
         return seal
 

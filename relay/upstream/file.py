@@ -2,24 +2,29 @@
 
 import logging
 import math
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import trio
 
 from relay.config.settings import Settings
 from relay.flags.document import DocumentReader
-from relay.flags.errors import BadDocument, BadFlag
+from relay.flags.doubts import doubts_about
+from relay.flags.errors import BadDocument
 from relay.flags.flag import Flag, FlagId
 from relay.flags.names import source_hash
 from relay.state.freshness import Freshness
 from relay.state.source import Lineage
 from relay.upstream.intake import Intake
-from relay.upstream.link import gather
+from relay.upstream.link import gather, paced
 from relay.watch import watch_file
 
 log = logging.getLogger(__name__)
 
 YAML_SUFFIXES = (".yaml", ".yml")
+MAX_DOUBTS = 10  # In the log, for one edit. `relay check` lists them all.
 
 
 async def follow_file(
@@ -47,16 +52,31 @@ async def follow_file(
                 log.exception("a fault of ours stopped the reading of %s", name)
                 link.refuse(BadDocument(f"an internal error: {type(error).__name__}"))
             del content  # It would be held until the next edit.
+            edited = link.flags.keys() if link.dirty is None else link.dirty
             intake.review()
             if not link.unreadable:
                 log.info("read %s: %d flags", name, len(link.flags))
             task_status.started(link.unreadable)
             task_status = trio.TASK_STATUS_IGNORED
+            if not link.unreadable:
+                with suppress(MemoryError):
+                    flags = filter(None, map(link.flags.get, edited))
+                    for doubt in (await doubts(reader, flags))[:MAX_DOUBTS]:
+                        log.warning("%s: %s", name, doubt)
+
+
+async def doubts(reader: DocumentReader, flags: Iterable[Flag]) -> list[str]:
+    """About the file that was just read, and these flags of it."""
+    strays = [
+        f'{name[:100]!r} is not inside "flags", so it is not served' for name in reader.strays
+    ]
+    found = await paced(tuple(doubts_about(flag)) for flag in flags)
+    return [*strays, *chain.from_iterable(found)]
 
 
 async def read_flag_file(
     path: Path, content: bytes | OSError, reader: DocumentReader, max_bytes: int
-) -> dict[FlagId, Flag | BadFlag]:
+) -> dict[FlagId, Flag]:
     """Raises BadDocument for any fault."""
     if isinstance(content, OSError):
         raise BadDocument(f"cannot read it: {content.strerror}")

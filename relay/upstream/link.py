@@ -117,5 +117,5 @@ async def paced[T](items: Iterable[T]) -> list[T]:
     return done
 
 
-async def gather(flags: Iterable[Flag | BadFlag]) -> dict[FlagId, Flag | BadFlag]:
+async def gather[F: Flag | BadFlag](flags: Iterable[F]) -> dict[FlagId, F]:
     return {flag.id: flag for flag in await paced(flags)}

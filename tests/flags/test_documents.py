@@ -249,3 +249,24 @@ def test_the_digest_ignores_order_and_nothing_else():
     assert digest_of({"a": on, "b": off}) == digest_of({"b": off, "a": on})
     others = [{"a": on, "b": off}, {"a": off, "b": on}, {"a": on}, {"a": in_set("s")}, {}]
     assert len(set(map(digest_of, others))) == len(others)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("targetting", "targeting"),
+        ("Targeting", "targeting"),
+        ("defaultvariant", "defaultVariant"),
+        ("default_variant", "defaultVariant"),
+        ("metdata", "metadata"),
+    ],
+)
+def test_a_misspelt_member_is_refused_and_not_dropped(given, meant):
+    with pytest.raises(BadDocument, match=f"'{given}', which should be '{meant}'"):
+        only({"state": "ENABLED", "variants": {"on": True}, given: "on"})
+
+
+def test_members_of_someones_own_are_dropped():
+    own = ["description", "targets", "targetingKey", "defaultValue", "meta", "sources", "tags"]
+    bare = {"state": "ENABLED", "variants": {"on": True}}
+    assert only(bare | dict.fromkeys(own, "x")) == only(bare)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from openfeature.contrib.tools.flagd.core.model.flag import Flag as ProvidersFlag
 
 from relay.flags.document import DocumentReader
+from relay.flags.doubts import doubts_about
 from relay.flags.entries import read_entries, write_entries
 from relay.flags.errors import BadDocument
 from relay.flags.flag import Flag, canonical
@@ -63,6 +64,7 @@ def check_document(data):
         flags = [each for each in DocumentReader("test").read(data) if isinstance(each, Flag)]
         for each in flags:
             ProvidersFlag.from_dict(each.key, json.loads(each.json))
+            assert all(doubt.startswith("flag ") for doubt in doubts_about(each))
         # The next node must make the same bytes of them, by either protocol.
         again = DocumentReader("next")
         assert {each.key: each for each in again.read(PagedDocument(flags).write())} == {

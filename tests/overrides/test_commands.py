@@ -163,17 +163,22 @@ async def test_refusals_name_the_option_that_helps(nodes, tmp_path):
 async def test_the_emergency_file_is_edited_with_or_without_a_node(nodes, flag_file):
     relay = await nodes.start(flag_file)
     await relay.stop()
-    assert "give JSON" in await override(
-        relay, "set", "checkout", "off", "--emergency", exit_code=2
-    )
-    assert "No node has confirmed" in await override(
-        relay, "set", "checkout", "false", "--emergency"
-    )
+    for words, exit_code, said in [
+        (["chekout", "false"], 1, "did you mean 'checkout'"),
+        (["checkout", "0"], 1, "takes BOOLEAN"),
+        (["other", "off", "--force"], 2, "give JSON"),
+        (["checkout", "off"], 0, "No node has confirmed"),
+    ]:
+        assert said in await override(relay, "set", *words, "--emergency", exit_code=exit_code)
+    mistyped = ["--state-dir", f"{relay.state_dir}x", "--url", relay.url]
+    done = await run_relay("override", "set", "checkout", "false", "--emergency", *mistyped)
+    assert (done.returncode, "there is no folder" in done.stderr) == (2, True)
     assert "checkout = false" in await override(relay, "list", "--emergency")
     await relay.start()
     assert await value_at(relay) is False
 
     assert "(flag.db) comes first" in await override(relay, "set", "checkout", "on")
+    assert "did you mean 'checkout'" in await override(relay, "clear", "checkuot", exit_code=1)
     assert "still overridden by the emergency file" in await override(relay, "clear", "checkout")
     assert "applied" in await override(relay, "clear", "checkout", "--emergency")
     assert await value_at(relay) is True
@@ -267,3 +272,13 @@ async def test_resolve_rewrites_its_file_only_when_a_value_changes(nodes, nurser
     written = out.stat().st_mtime_ns
     assert (await run_relay(*arguments)).returncode == 0
     assert out.stat().st_mtime_ns == written
+
+
+def test_what_is_nearly_a_variant_or_is_two_conditions_is_refused():
+    variants = {"plain": "Welcome", "staff": "Hello"}
+    with pytest.raises(Failure, match="did you mean 'staff'"):
+        value_of("staf", variants)
+    assert [value_of(text, variants) for text in ('"staf"', "Closed")] == ["staf", "Closed"]
+    with pytest.raises(ArgumentTypeError, match="its own --when"):
+        when("zone=eu,tier=gold")
+    assert when("token=YQ==,Yg==").values == ("YQ==", "Yg==")

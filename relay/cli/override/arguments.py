@@ -9,10 +9,12 @@ from typing import Any
 import msgspec
 
 from relay.cli import Failure
+from relay.config.errors import nearest
 from relay.flags.vespa import BadFlagData, Condition
 from relay.state.delivery import MAX_WAIT_SECS
 
 _WHEN = re.compile(r"([^=!<>]+?)\s*(==?|!=|<=?|>=?)\s*(.*)", re.DOTALL)
+_ANOTHER = re.compile(r"[\w.-]+\s*(==?|!=|<=?|>=?)[^=]")
 _UNIT_SECS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_SECS = 1e10  # Three centuries.
 _PERIOD = re.compile(r"([0-9]{1,5}(?:\.[0-9]+)?)([smhd])")
@@ -39,6 +41,8 @@ def when(text: str) -> Condition:
         values = tuple(value.strip() for value in operand.split(","))
         if not all(values):  # As when a shell variable was not set.
             raise ArgumentTypeError(f"{text!r} has an empty value")
+        if any(_ANOTHER.match(value) for value in values[1:]):
+            raise ArgumentTypeError(f"{text!r} is several conditions; give each its own --when")
         return Condition("blacklist" if operator == "!=" else "whitelist", dimension, values)
     except BadFlagData as error:
         raise ArgumentTypeError(str(error)) from None
@@ -83,6 +87,8 @@ def value_of(text: str, variants: Mapping[str, Any] | None) -> Any:
     except ValueError, RecursionError:
         value = None
     if takes_text and not isinstance(value, str):
+        if text.isidentifier() and (guess := nearest(text, variants or (), likeness=0.8)):
+            raise Failure(f"there is no variant {text!r}{guess} For text, give '\"{text}\"'.", 2)
         return text
     if value is not None:
         return value

@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import trio
 
 from relay.cli import Failure
 from relay.cli.override import words
 from relay.cli.override.arguments import combined, value_of
 from relay.cli.override.node import Node
-from relay.cli.remote import REFUSED
 from relay.config.errors import nearest
 from relay.flags.flag import canonical
 from relay.flags.overriding import misfit
 from relay.flags.vespa import BadFlagData, FlagData, Rule
 from relay.state.delivery import InForce
 from relay.storage.emergency import editing_emergency_file, read_emergency_file
+from relay.storage.snapshot import peek_at_flags
 
 
 def set_override(arguments: Namespace) -> None:
@@ -45,7 +46,10 @@ def clear_override(arguments: Namespace) -> None:
         return
     before = _stored(node, key)
     # What is there can be cleared with no --force, though its flag may have gone.
-    undefined = bool(before) and _is_undefined(node, key)
+    undefined = not arguments.force and _is_undefined(node, key)
+    if undefined and not node.effective(key).overrides:
+        overridden = (entry.data.id for entry in node.effective().overrides)
+        raise Failure(f"There is no flag {key!r}, and no override of it{nearest(key, overridden)}")
     node.delete(key, force=arguments.force or undefined, reason=arguments.reason)
     after = _stored(node, key)
     print(words.clearing(key, [entry.data for entry in before if entry not in after]))
@@ -77,13 +81,26 @@ def _flag_data(node: Node, arguments: Namespace, variants: Mapping[str, Any] | N
 
 def _variants(node: Node, arguments: Namespace) -> Mapping[str, Any] | None:
     """A slip of the finger is likelier than a flag that no source has, so that comes first."""
-    key, forced = arguments.key, arguments.force
-    variants = node.variants(key, force=forced or arguments.emergency)
-    if variants is None and not forced:
-        where = "" if node.flag_set is None else f" in the set {node.flag_set!r}"
-        guess = nearest(key, node.keys()) or "."
-        raise Failure(f"There is no flag {key!r}{where}{guess} To make one up, add --force.")
+    variants = node.variants(arguments.key, force=arguments.force or arguments.emergency)
+    if variants is None and not arguments.force:
+        raise _no_such_flag(node, arguments.key, node.keys())
     return variants
+
+
+def _saved_variants(node: Node, arguments: Namespace) -> Mapping[str, Any] | None:
+    """As `_variants`, for a node that does not answer."""
+    saved = trio.run(peek_at_flags, node.state_dir)
+    flags = [flag for flag in saved if node.flag_set in (None, flag.flag_set)]
+    named = [flag for flag in flags if flag.key == arguments.key]
+    if saved and not named and not arguments.force:
+        raise _no_such_flag(node, arguments.key, [flag.key for flag in flags])
+    return named[0].definition()["variants"] if len(named) == 1 else None
+
+
+def _no_such_flag(node: Node, key: str, keys: Iterable[str]) -> Failure:
+    where = "" if node.flag_set is None else f" in the set {node.flag_set!r}"
+    guess = nearest(key, keys) or "."
+    return Failure(f"There is no flag {key!r}{where}{guess} To make one up, add --force.")
 
 
 def _stored(node: Node, key: str) -> list[InForce]:
@@ -113,8 +130,8 @@ def _change_the_file(node: Node, arguments: Namespace, *, clear: bool) -> None:
         watched = Path(node.effective(key).emergency_file)
     except Failure as error:
         silence: str | None = str(error)
-        if error.exit_code == REFUSED and not path.parent.exists():
-            message = f"a node is running, but it has no folder {path.parent}"
+        if not path.parent.is_dir():
+            message = f"there is no folder {path.parent}, so no node would read the file"
             raise Failure(f"{message}; check --config or --state-dir", exit_code=2) from None
     else:
         silence = None
@@ -123,7 +140,8 @@ def _change_the_file(node: Node, arguments: Namespace, *, clear: bool) -> None:
 
     data = None
     if not clear:
-        data = _flag_data(node, arguments, None if silence else _variants(node, arguments))
+        variants = (_saved_variants if silence else _variants)(node, arguments)
+        data = _flag_data(node, arguments, variants)
     with _explaining(path):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with editing_emergency_file(path) as flags:

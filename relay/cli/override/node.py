@@ -40,6 +40,7 @@ class Node:
     def __init__(self, arguments: Namespace) -> None:
         self._remote = Remote(arguments, operator=True)
         self.emergency_file = self._remote.target.emergency_file
+        self.state_dir = self._remote.target.state_dir
         self.flag_set: str | None = arguments.flag_set
         self._skew = 0.0
 
