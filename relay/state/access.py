@@ -11,10 +11,11 @@ from grpclib import GRPCError, Status
 from relay.state.clients import ROLES, Client, Credential, Grant, Role, Scope
 from relay.state.store import Fact, Store
 
-WAY_IN = (
+SEND_A_KEY = (
     "send a client's key as 'Authorization: Bearer KEY' or 'X-API-Key: KEY' "
-    "(make one with 'relay client new'), or start the node with --allow-anonymous"
+    "(make one with 'relay client new')"
 )
+WAY_IN = f"{SEND_A_KEY}, or start the node with --allow-anonymous"
 
 
 class Need(enum.Enum):
@@ -160,8 +161,7 @@ class Access:
         if self.may_come_to_know(credential):
             raise GRPCError(Status.UNAVAILABLE, "this node has yet to hear from upstream")
         if has_key:
-            cause = "the key is unknown or revoked: make another with 'relay client new'"
-            raise GRPCError(Status.UNAUTHENTICATED, cause)
+            raise GRPCError(Status.UNAUTHENTICATED, f"the key is unknown or revoked: {SEND_A_KEY}")
         cause = "this node needs a key"
         if credential.certificate_names:
             cause = "the certificate names no client"
