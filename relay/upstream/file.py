@@ -18,12 +18,13 @@ from relay.flags.names import source_hash
 from relay.state.freshness import Freshness
 from relay.state.source import Lineage
 from relay.upstream.intake import Intake
-from relay.upstream.link import gather, paced
+from relay.upstream.link import Link, gather, paced
 from relay.watch import watch_file
 
 log = logging.getLogger(__name__)
 
 YAML_SUFFIXES = (".yaml", ".yml")
+WARN_AFTER_SECS = 0.5  # Start-up, or the fan-out, goes first.
 MAX_DOUBTS = 10  # In the log, for one edit. `relay check` lists them all.
 
 
@@ -41,28 +42,39 @@ async def follow_file(
         link.freshness = Freshness.current(now=math.inf)  # A file needs no proof of life.
         link.heard_at = math.inf
         link.lineage = Lineage(sources=frozenset([source_hash(name)]), sources_complete=True)
-        async for content in watch_file(path, limit):
-            try:
-                link.replace(await read_flag_file(path, content, reader, limit))
-            except BadDocument as error:
-                link.refuse(error)
-            except MemoryError:
-                link.refuse(BadDocument("there is not enough memory to read it"))
-            except Exception as error:  # No edit of a file may stop a node.
-                log.exception("a fault of ours stopped the reading of %s", name)
-                link.refuse(BadDocument(f"an internal error: {type(error).__name__}"))
-            del content  # It would be held until the next edit.
-            edited = link.flags.keys() if link.dirty is None else link.dirty
-            intake.review()
-            if not link.unreadable:
-                log.info("read %s: %d flags", name, len(link.flags))
-            task_status.started(link.unreadable)
-            task_status = trio.TASK_STATUS_IGNORED
-            if not link.unreadable:
-                with suppress(MemoryError):
-                    flags = filter(None, map(link.flags.get, edited))
-                    for doubt in (await doubts(reader, flags))[:MAX_DOUBTS]:
-                        log.warning("%s: %s", name, doubt)
+        async with trio.open_nursery() as nursery:
+            async for content in watch_file(path, limit):
+                await _read_into(link, path, content, reader, limit)
+                del content  # It would be held until the next edit.
+                edited = link.flags.keys() if link.dirty is None else link.dirty
+                intake.review()
+                if not link.unreadable:
+                    log.info("read %s: %d flags", name, len(link.flags))
+                    flags = [*filter(None, map(link.flags.get, edited))]
+                    nursery.start_soon(_warn, name, reader, flags)
+                task_status.started(link.unreadable)
+                task_status = trio.TASK_STATUS_IGNORED
+
+
+async def _read_into(
+    link: Link, path: Path, content: bytes | OSError, reader: DocumentReader, limit: int
+) -> None:
+    try:
+        link.replace(await read_flag_file(path, content, reader, limit))
+    except BadDocument as error:
+        link.refuse(error)
+    except MemoryError:
+        link.refuse(BadDocument("there is not enough memory to read it"))
+    except Exception as error:  # No edit of a file may stop a node.
+        log.exception("a fault of ours stopped the reading of %s", link.name)
+        link.refuse(BadDocument(f"an internal error: {type(error).__name__}"))
+
+
+async def _warn(name: str, reader: DocumentReader, flags: list[Flag]) -> None:
+    await trio.sleep(WARN_AFTER_SECS)
+    with suppress(MemoryError):
+        for doubt in (await doubts(reader, flags))[:MAX_DOUBTS]:
+            log.warning("%s: %s", name, doubt)
 
 
 async def doubts(reader: DocumentReader, flags: Iterable[Flag]) -> list[str]:

@@ -1,6 +1,7 @@
 """What every network transport works with: the way in, and the way to tell that a link is dead."""
 
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NoReturn
@@ -19,6 +20,15 @@ from relay.upstream.link import Link
 from relay.wire.headers import selecting
 
 MESSAGE_OVERHEAD = 1 << 20  # What a message may hold beside a document of the largest size.
+ALIGN_FROM_SECS = 10  # A shorter interval is kept to exactly.
+
+
+def until_the_next_beat(interval: float, now: float) -> float:
+    """Up to a second early, on the wall clock's second.
+
+    Waking up costs a parent ten times what an answer does, so its children speak together.
+    """
+    return interval if interval < ALIGN_FROM_SECS else interval - (now + interval) % 1
 
 
 class Resync(Exception):
@@ -83,7 +93,7 @@ class Session:
     ) -> NoReturn:
         """Probe the upstream at each heartbeat, and raise LinkError once it has gone silent."""
         while True:
-            await trio.sleep(self.settings.heartbeat_secs)
+            await trio.sleep(until_the_next_beat(self.settings.heartbeat_secs, time.time()))
             asked_at = trio.current_time()
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._fail_in_silence, received)

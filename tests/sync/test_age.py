@@ -6,6 +6,7 @@ import pytest
 import trio
 from grpclib import Status
 
+from relay.upstream.session import until_the_next_beat
 from tests.support.forwarder import Forwarder
 from tests.support.grpc_clients import Grpcio, refused
 from tests.support.metrics import scrape
@@ -181,3 +182,9 @@ async def test_the_detail_names_each_nodes_role(nodes, flag_file):
     await edge.until_health(role="edge", subscribers=0, **same)
     await relay.until_health(role="relay", subscribers=1, **same)
     await origin.until_health(role="origin", subscribers=1, name="top", **same)
+
+
+@pytest.mark.parametrize("now", [100.0, 100.25, 100.75])
+def test_heartbeats_fall_on_the_second_and_are_never_late(now):
+    assert now + until_the_next_beat(30, now) == 130
+    assert until_the_next_beat(0.4, now) == 0.4

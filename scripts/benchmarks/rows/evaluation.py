@@ -1,6 +1,5 @@
 """Evaluation, for a different user on every request, against flagd and against bare h11."""
 
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,9 +10,10 @@ from benchmarks import Failure, fanout
 from benchmarks.backend import Backend
 from benchmarks.flags import USER, Flags
 from benchmarks.load.caller import call_rate
-from benchmarks.load.http import Rate, Request, Wrk, fetch, rate
+from benchmarks.load.http import Request, Wrk, fetch, rate
 from benchmarks.process import PATIENCE_SECS
 from benchmarks.report import LINEAR, Table
+from benchmarks.rows.polling import rates_in_turns
 from benchmarks.run import Run, if_installed
 
 FLAGS = 350
@@ -41,14 +41,6 @@ def _values(port: int) -> list[dict[str, object]]:
     return [{flag["key"]: flag.get("value") for flag in reply["flags"]} for reply in replies]
 
 
-def _in_turns(run: Run, loads: Mapping[str, Callable[[], Rate]], table: Table) -> list[Rate]:
-    """Each one's median over several seconds, so that the machine's drift falls on all alike."""
-    turns = [[load() for load in loads.values()] for _ in range(2 * run.load_secs - 1)]
-    rates = [Rate.median(each) for each in zip(*turns, strict=True)]
-    table.figures.update(zip(loads, (each.figures() for each in rates), strict=True))
-    return rates
-
-
 def bulk(run: Run, table: Table) -> None:
     """OFREP, every flag at once"""
     with ExitStack() as stack:
@@ -68,7 +60,7 @@ def bulk(run: Run, table: Table) -> None:
             loads["flagd, 350 flags"] = partial(
                 rate, flagd, ofrep(), 1, connections=FEW, port=flagd.ofrep_port
             )
-        few, many, most, *theirs = _in_turns(run, loads, table)
+        few, many, most, *theirs = rates_in_turns(run, loads, table)
     growth = many.cpu / 5000 / (few.cpu / FLAGS)
     table.at_most("CPU for each flag, at 5,000 against 350", growth, LINEAR)
     table.at_most("And at 20,000 against 5,000", most.cpu / 20_000 / (many.cpu / 5000), LINEAR)
@@ -96,7 +88,7 @@ def single(run: Run, table: Table) -> None:
             flagd = stack.enter_context(run.servers.flagd(backend))
             loads["flagd, OFREP"] = partial(rate, flagd, request, 1, port=flagd.ofrep_port)
             loads["flagd, RPC"] = partial(call_rate, flagd, flagd.rpc_port, key, 1)
-        rates = [each.per_second for each in _in_turns(run, loads, table)]
+        rates = [each.per_second for each in rates_in_turns(run, loads, table)]
     ours, unrepeated, our_calls, constant, *theirs = rates
     table.at_least("OFREP, against h11's rate", ours / constant, 0.6)
     table.at_least("The same when no head repeats", unrepeated / constant, 0.6)

@@ -11,6 +11,7 @@ from benchmarks.report import Table
 from benchmarks.run import Run
 
 HEARTBEAT_SECS = 30
+CLOCKS_SECS = 0.05  # NTP does better.
 REPORT_SECS = 1  # A child reports no more often, so changes are this far apart.
 
 
@@ -27,12 +28,14 @@ def reporting(run: Run, table: Table) -> None:
 
         crowd.idle_until(time.perf_counter() + 2)  # The last change's snapshot gets written.
         children = [child for child in crowd.clients.values() if isinstance(child, ReportingChild)]
-        gap = HEARTBEAT_SECS / len(children)
+        # A child beats on the wall clock's second, and their clocks agree to within CLOCKS_SECS.
+        each_second = round(len(children) / HEARTBEAT_SECS)
         with crowd.server.measured():
             cpu, started = crowd.server.cpu(), time.perf_counter()
-            for number, child in enumerate(children[: int(2 * run.load_secs / gap)], 1):
+            for number, child in enumerate(children[: 2 * run.load_secs * each_second], 1):
                 child.heartbeat()
-                crowd.idle_until(started + number * gap)
+                second, place = divmod(number, each_second)
+                crowd.idle_until(started + second + CLOCKS_SECS * place / each_second)
             busy = (crowd.server.cpu() - cpu) / (time.perf_counter() - started)
     table.figures["child nodes"] = ours.figures()
     table.figures["plain delta subscribers"] = plain.figures()

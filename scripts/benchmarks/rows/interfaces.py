@@ -25,7 +25,7 @@ from benchmarks.report import Table
 from benchmarks.rows.wide import FLAG_COUNTS, SEED
 from benchmarks.run import Run
 
-POLL_SECS = 0.1
+POLL_SECS = 0.25
 SOURCES = {
     "deltas": "a backend with deltas",
     "snapshots": "a backend with snapshots",
@@ -49,7 +49,7 @@ def sources(run: Run, table: Table) -> None:
                 wait = {"longest wait, ms": probe.longest_wait() * 1000}
         table.figures[f"{label}, {count:,} flags"] = timing.figures() | wait
     table.notes.append(
-        f"A URL is polled every {POLL_SECS} s here. A file is looked at as often, and must then "
+        f"A URL is polled every {POLL_SECS} s here. A file is looked at every 0.1 s, and must then "
         "lie still for 50 ms. The CPU is that of the last node alone."
     )
 

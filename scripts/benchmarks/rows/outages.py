@@ -1,8 +1,10 @@
 """What it costs to be able to restart with the backend down: loading flags, and saving them."""
 
+import itertools
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -15,21 +17,26 @@ from benchmarks.process import Process
 from benchmarks.report import LINEAR, Table
 from benchmarks.run import Run
 
+COUNTS = 2000, 20_000, 100_000
+
 
 def startup(run: Run, table: Table) -> None:
     """From the start of the process to ready"""
-    trio_secs = statistics.median(_import_trio() for _ in range(run.rounds(9)))
-    table.figures['python -c "import trio"'] = {"ms": trio_secs * 1000}
-    for kind, on_disk in (("a local snapshot", _snapshot), ("a flag file", _flag_file)):
-        secs = {}
-        for count, rounds in ((2000, run.rounds(9)), (20_000, 3), (100_000, 1)):
-            folder = run.servers.folder()
-            uri = on_disk(run, Flags(count), folder)
-            secs[count] = statistics.median(_start(run, uri, folder, count) for _ in range(rounds))
-            table.figures[f"{count:,} flags in {kind}"] = {"ms": secs[count] * 1000}
-        table.at_most(f"2,000 in {kind}, against importing trio", secs[2000] / trio_secs, 2.5)
-        each = [(secs[count] - secs[2000]) / (count - 2000) for count in (20_000, 100_000)]
-        table.at_most("Each further flag, to 100,000 against to 20,000", each[1] / each[0], LINEAR)
+    starts = {'python -c "import trio"': _import_trio}
+    kinds = {"a local snapshot": _snapshot, "a flag file": _flag_file}
+    for (kind, on_disk), count in itertools.product(kinds.items(), COUNTS):
+        folder = run.servers.folder()
+        uri = on_disk(run, Flags(count), folder)
+        starts[f"{count:,} flags in {kind}"] = partial(_start, run, uri, folder, count)
+    turns = [[start() for start in starts.values()] for _ in range(run.rounds(9))]
+    secs = dict(zip(starts, map(statistics.median, zip(*turns, strict=True)), strict=True))
+    table.figures.update({label: {"ms": each * 1000} for label, each in secs.items()})
+    trio_secs = next(iter(secs.values()))
+    for kind in kinds:
+        few, many, most = (secs[f"{count:,} flags in {kind}"] for count in COUNTS)
+        table.at_most(f"2,000 in {kind}, against importing trio", few / trio_secs, 2.5)
+        growth = (most - few) / (COUNTS[2] - COUNTS[0]) / ((many - few) / (COUNTS[1] - COUNTS[0]))
+        table.at_most("Each further flag, to 100,000 against to 20,000", growth, LINEAR)
 
 
 def _import_trio() -> float:

@@ -2,6 +2,9 @@
 
 import hashlib
 import statistics
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 
 from benchmarks.backend import Backend
 from benchmarks.flags import Flags
@@ -21,30 +24,38 @@ def request_for(server: Process, status: int, headers: dict[str, str]) -> Reques
     return Request(PATH, headers=headers)
 
 
-def _poll(run: Run, server: Process, status: int, headers: dict[str, str]) -> Rate:
-    return rate(server, request_for(server, status, headers), run.load_secs, expect=status)
+def rates_in_turns(run: Run, loads: Mapping[str, Callable[[], Rate]], table: Table) -> list[Rate]:
+    """Each one's median over several seconds, so that the machine's drift falls on all alike."""
+    turns = [[load() for load in loads.values()] for _ in range(2 * run.load_secs - 1)]
+    rates = [Rate.median(each) for each in zip(*turns, strict=True)]
+    table.figures.update(zip(loads, (each.figures() for each in rates), strict=True))
+    return rates
 
 
 def http(run: Run, table: Table) -> None:
     """Polling /v1/flags, 100 kB"""
-    targets = {200: 0.5, 304: 0.25}
-    ours = {}
-    with Backend(Flags(FLAGS)) as backend, run.servers.relay(backend) as relay:
-        body = fetch(relay.port, Request(PATH)).body
+    targets, loads = {200: 0.5, 304: 0.25}, {}
+
+    def add(label: str, server: Process, status: int, headers: dict[str, str]) -> None:
+        loads[label] = partial(rate, server, request_for(server, status, headers), 1, expect=status)
+
+    with ExitStack() as stack:
+        relay = stack.enter_context(run.servers.relay(stack.enter_context(Backend(Flags(FLAGS)))))
         for status in targets:
-            ours[status] = _poll(run, relay, status, {})
-            table.figures[f"relay, {status}"] = ours[status].figures()
-            unique = _poll(run, relay, status, {"X-Request-Id": "%d"})
-            table.figures[f"relay, {status}, no request repeats"] = unique.figures()
-    with if_installed(table), run.servers.nginx(PATH, body) as nginx:
-        for status, target in targets.items():
-            theirs = _poll(run, nginx, status, {})
-            table.figures[f"nginx, {status}"] = theirs.figures()
-            share = ours[status].per_second / theirs.per_second
+            add(f"relay, {status}", relay, status, {})
+            add(f"relay, {status}, no request repeats", relay, status, {"X-Request-Id": "%d"})
+        with if_installed(table):
+            body = fetch(relay.port, Request(PATH)).body
+            nginx = stack.enter_context(run.servers.nginx(PATH, body))
+            for status in targets:
+                add(f"nginx, {status}", nginx, status, {})
+        rates = dict(zip(loads, rates_in_turns(run, loads, table), strict=True))
+    for status, target in targets.items():
+        if theirs := rates.get(f"nginx, {status}"):
+            ours = rates[f"relay, {status}"]
+            share = ours.per_second / theirs.per_second
             table.at_least(f"{status}s, against nginx's rate", share, target)
-            table.compare(
-                f"{status}s for the same CPU, against nginx", theirs.cpu / ours[status].cpu
-            )
+            table.compare(f"{status}s for the same CPU, against nginx", theirs.cpu / ours.cpu)
 
 
 def keys(run: Run, table: Table) -> None:
