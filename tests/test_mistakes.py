@@ -170,7 +170,9 @@ async def test_slips_in_a_flag_file_are_named_by_check_and_by_the_node(nodes, tm
         "set": flag(metadata={"flagsetId": "payments"}),
     }
     file = tmp_path / "flags.json"
-    file.write_text(json.dumps({"flags": flags, "outdented": flag(), "x-template": flag()}))
+    file.write_text(
+        json.dumps({"flags": flags, "outdented": flag(), "x-a": flag(), "all": {"a": flag()}})
+    )
     said = [
         "'outdented' is not inside",
         "'onn'",

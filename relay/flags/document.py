@@ -211,7 +211,8 @@ def _refuse_a_misspelling(given: dict[str, Any]) -> None:
 
 @lru_cache(maxsize=256)
 def _meant_by(name: str, members: frozenset[str]) -> str | None:
-    spellings = {member.lower(): member for member in members}
+    """One with a prefix, such as "_targeting", has been put out of use on purpose."""
+    spellings = {member.lower(): member for member in members if member[0] == name[:1].lower()}
     close = difflib.get_close_matches(name.lower().replace("_", ""), spellings, 1, _MISSPELT)
     return spellings[close[0]] if close else None
 
@@ -228,8 +229,15 @@ def _strays(document: bytes) -> list[str]:
         name
         for name, text in members.items()
         if name not in ("flags", "metadata") and not name.startswith(("$", "x-", ".", "_"))
-        if b'"variants"' in bytes(text)
+        if _has_variants(text)
     ]
+
+
+def _has_variants(text: Raw) -> bool:
+    try:
+        return "variants" in msgspec.json.decode(text, type=dict[str, Raw])
+    except ValueError:
+        return False
 
 
 def _key_in(definition: Raw, place: int) -> str:

@@ -143,7 +143,7 @@ class Fleet:
         return remembered
 
     def expect(self, children: Iterable[Remembered], ago_secs: float, for_secs: float) -> None:
-        """List as lost those that were `remembered` before a restart, until they return."""
+        """List as lost those that were `remembered` before a restart, for at least `for_secs`."""
         now = trio.current_time()
         for client_id, report in map(msgspec.structs.astuple, children):
             teams = None if report.teams is None else frozenset(report.teams)
@@ -152,7 +152,7 @@ class Fleet:
             child.hung_up()
             child.report, child.reported_at = report, now - ago_secs
             child.contact_at = child.reported_at - (report.silent_secs or 0)
-            child.listed_until = now + for_secs
+            child.listed_until = max(child.contact_at + REMEMBER_SECS, now + for_secs)
             self._departed[client_id, report.name] = child
 
     def weigh(self, child: Child, weight: int) -> None:

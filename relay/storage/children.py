@@ -35,7 +35,7 @@ class _File(msgspec.Struct):
 
 class KnownChildren:
     def __init__(self, fleet: Fleet, retry: RetrySettings, state_dir: Path) -> None:
-        """Lists the saved ones as lost, for as long as they could take to return."""
+        """Lists the saved ones as lost, at least for as long as they could take to return."""
         self._fleet, self._path = fleet, state_dir / "children.json"
         self._saving = trio.Lock()
         self._lists_any = False

@@ -60,13 +60,15 @@ def snapshots_in(folder: Path) -> list[Path]:
 
 
 async def peek_at_flags(folder: Path) -> list[Flag]:
-    """What a node that is down would start with. No seal is checked, so this is only for advice."""
-    found: dict[FlagId, Flag | None] = {}
+    """The flags of every snapshot, in use or not. No seal is checked, so this is only advice."""
+    flags: list[Flag] = []
     for base in snapshots_in(folder):
+        found: dict[FlagId, Flag | None] = {}
         for path in base, base.with_suffix(".recent"):
             with suppress(OSError, BadFile):
                 found |= await fgs.decode_flags(fgs.split("local", path.read_bytes())[1])
-    return list(filter(None, found.values()))
+        flags += filter(None, found.values())
+    return flags
 
 
 class LocalSnapshot:

@@ -268,5 +268,6 @@ def test_a_misspelt_member_is_refused_and_not_dropped(given, meant):
 
 def test_members_of_someones_own_are_dropped():
     own = ["description", "targets", "targetingKey", "defaultValue", "meta", "sources", "tags"]
+    own += ["_targeting", "//targeting", "x-targeting", "retargeting", ""]
     bare = {"state": "ENABLED", "variants": {"on": True}}
     assert only(bare | dict.fromkeys(own, "x")) == only(bare)

@@ -7,8 +7,9 @@ import pytest
 import trio
 
 from relay.config.settings import RetrySettings
-from relay.state.fleet import Fleet
+from relay.state.fleet import REMEMBER_SECS, Fleet
 from relay.storage.children import KnownChildren
+from relay.storage.moment import Moment
 from tests.monitoring.support import until_conditions
 from tests.support.forwarder import Forwarder
 from tests.support.nodes import eventually, run_relay
@@ -34,19 +35,34 @@ async def test_after_a_crash_its_children_are_lost_until_they_return(nodes, flag
     await until_conditions(origin, {"origin": ["overridden"], "edge": ["overridden"]})
 
 
-async def test_version_1_is_read_and_a_child_that_stays_away_is_forgotten(tmp_path, autojump_clock):
+async def test_version_1_is_read_and_a_child_that_stays_away_is_forgotten(
+    tmp_path, autojump_clock, monkeypatch
+):
     shutil.copy(SAMPLE, tmp_path / "children.json")
+    monkeypatch.setattr(Moment, "since", lambda now, written: 10_000)
     known = KnownChildren(fleet := Fleet(), RetrySettings(), tmp_path)
     await trio.sleep(44)
     [child] = fleet
     report = child.as_of(trio.current_time())
     assert (report.name, report.teams, report.subscribers) == ("edge-1", ("payments",), 40)
-    assert report.silent_secs >= 46.5
+    assert report.silent_secs == 10_046.5
 
     await trio.sleep(2)
     await known.save()
     KnownChildren(later := Fleet(), RetrySettings(), tmp_path)
     assert list(fleet) == list(later) == []
+
+
+async def test_after_a_quick_restart_a_lost_child_is_listed_as_long_as_ever(
+    tmp_path, autojump_clock, monkeypatch
+):
+    shutil.copy(SAMPLE, tmp_path / "children.json")
+    monkeypatch.setattr(Moment, "since", lambda now, written: 5)
+    KnownChildren(fleet := Fleet(), RetrySettings(), tmp_path)
+    await trio.sleep(REMEMBER_SECS - 8)
+    assert len(list(fleet)) == 1
+    await trio.sleep(1)
+    assert not list(fleet)
 
 
 @pytest.mark.parametrize(

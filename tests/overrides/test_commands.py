@@ -173,6 +173,8 @@ async def test_the_emergency_file_is_edited_with_or_without_a_node(nodes, flag_f
     mistyped = ["--state-dir", f"{relay.state_dir}x", "--url", relay.url]
     done = await run_relay("override", "set", "checkout", "false", "--emergency", *mistyped)
     assert (done.returncode, "there is no folder" in done.stderr) == (2, True)
+    await run_relay("override", "set", "checkout", "false", "--emergency", "--force", *mistyped)
+    assert await trio.Path(mistyped[1], "flag.db").exists()
     assert "checkout = false" in await override(relay, "list", "--emergency")
     await relay.start()
     assert await value_at(relay) is False
@@ -279,6 +281,27 @@ def test_what_is_nearly_a_variant_or_is_two_conditions_is_refused():
     with pytest.raises(Failure, match="did you mean 'staff'"):
         value_of("staf", variants)
     assert [value_of(text, variants) for text in ('"staf"', "Closed")] == ["staf", "Closed"]
+    assert value_of("use_adyen", {"useAdyen": "use_adyen"}) == "use_adyen"
     with pytest.raises(ArgumentTypeError, match="its own --when"):
         when("zone=eu,tier=gold")
     assert when("token=YQ==,Yg==").values == ("YQ==", "Yg==")
+
+
+async def test_snapshots_that_disagree_give_no_variants(nodes, flag_file, tmp_path):
+    losing = write_flags(tmp_path / "a.json", {"checkout": flag(variants={"on": "y", "off": "n"})})
+    relay = await nodes.start(losing, flag_file)
+    await relay.stop()
+    assert "give JSON" in await override(
+        relay, "set", "checkout", "off", "--emergency", exit_code=2
+    )
+    await override(relay, "set", "checkout", "false", "--emergency")
+    await relay.start()
+    assert await value_at(relay) is False
+
+
+async def test_a_kill_can_be_written_before_a_nodes_first_start(nodes, flag_file):
+    relay = nodes.prepare(flag_file)
+    relay.write_config()
+    await run_relay("override", "set", "checkout", "false", "--emergency", "--config", relay.config)
+    await relay.start()
+    assert await value_at(relay) is False

@@ -81,13 +81,15 @@ def value_of(text: str, variants: Mapping[str, Any] | None) -> Any:
     """
     if variants and text in variants:
         return variants[text]
-    takes_text = variants and all(isinstance(variant, str) for variant in variants.values())
+    values = list((variants or {}).values())
+    takes_text = values and all(isinstance(variant, str) for variant in values)
     try:
         value = msgspec.json.decode(text)
     except ValueError, RecursionError:
         value = None
     if takes_text and not isinstance(value, str):
-        if text.isidentifier() and (guess := nearest(text, variants or (), likeness=0.8)):
+        is_a_new_word = text.isidentifier() and text not in values
+        if is_a_new_word and (guess := nearest(text, variants or (), likeness=0.8)):
             raise Failure(f"there is no variant {text!r}{guess} For text, give '\"{text}\"'.", 2)
         return text
     if value is not None:

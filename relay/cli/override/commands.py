@@ -16,6 +16,7 @@ from relay.cli import Failure
 from relay.cli.override import words
 from relay.cli.override.arguments import combined, value_of
 from relay.cli.override.node import Node
+from relay.cli.remote import REFUSED
 from relay.config.errors import nearest
 from relay.flags.flag import canonical
 from relay.flags.overriding import misfit
@@ -88,13 +89,13 @@ def _variants(node: Node, arguments: Namespace) -> Mapping[str, Any] | None:
 
 
 def _saved_variants(node: Node, arguments: Namespace) -> Mapping[str, Any] | None:
-    """As `_variants`, for a node that does not answer."""
-    saved = trio.run(peek_at_flags, node.state_dir)
+    """As `_variants`, for a node that does not answer. Its snapshots count only if they agree."""
+    saved = [] if arguments.force else trio.run(peek_at_flags, node.state_dir)
     flags = [flag for flag in saved if node.flag_set in (None, flag.flag_set)]
-    named = [flag for flag in flags if flag.key == arguments.key]
-    if saved and not named and not arguments.force:
+    found = [flag.definition()["variants"] for flag in flags if flag.key == arguments.key]
+    if saved and not found:
         raise _no_such_flag(node, arguments.key, [flag.key for flag in flags])
-    return named[0].definition()["variants"] if len(named) == 1 else None
+    return found[0] if len(set(map(canonical, found))) == 1 else None
 
 
 def _no_such_flag(node: Node, key: str, keys: Iterable[str]) -> Failure:
@@ -130,9 +131,10 @@ def _change_the_file(node: Node, arguments: Namespace, *, clear: bool) -> None:
         watched = Path(node.effective(key).emergency_file)
     except Failure as error:
         silence: str | None = str(error)
-        if not path.parent.is_dir():
-            message = f"there is no folder {path.parent}, so no node would read the file"
-            raise Failure(f"{message}; check --config or --state-dir", exit_code=2) from None
+        doubtful = arguments.state_dir or error.exit_code == REFUSED
+        if doubtful and not path.parent.is_dir() and not arguments.force:
+            advice = "check --config or --state-dir, or add --force to make it"
+            raise Failure(f"there is no folder {path.parent}; {advice}", exit_code=2) from None
     else:
         silence = None
         if watched.resolve() != path.resolve():
