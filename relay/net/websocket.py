@@ -182,6 +182,7 @@ async def serve_websocket(
         finally:
             patient = not socket.abandoned
             socket.abandon()
+            stream.check = None  # A cycle, which only a full collection would free.
         if patient:
             await link.flush(stall_secs)
         with trio.move_on_after(LINGER_SECS):

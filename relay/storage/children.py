@@ -57,7 +57,7 @@ class KnownChildren:
             if saved != self._fleet.turnover or trio.current_time() > saved_at + REFRESH_SECS:
                 saved, saved_at = self._fleet.turnover, trio.current_time()
                 await self.save()
-                await trio.sleep(SECS_PER_CHILD * len(self._fleet.children))
+                await trio.sleep(SECS_PER_CHILD * sum(1 for _ in self._fleet))
 
     async def save(self) -> None:
         """A disk that fails is reported by the snapshots, which lose far more by it."""

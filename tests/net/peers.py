@@ -9,18 +9,9 @@ from contextlib import contextmanager
 import grpc
 import grpclib.server
 from grpclib.const import Cardinality, Handler, Status
-from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError
 
-
-class RawCodec(CodecBase):
-    __content_subtype__ = "proto"
-
-    def encode(self, message, message_type):
-        return message
-
-    def decode(self, data, message_type):
-        return data
+from tests.support.grpc_clients import RawCodec
 
 
 @contextmanager

@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 import trio
@@ -211,6 +213,22 @@ async def test_a_request_that_is_no_upgrade_gets_426(text):
     async with serving(http=upgrading(echo)) as served:
         ((status, headers, _),) = responses(await exchange(served, text))
     assert (status, headers[b"upgrade"]) == (426, b"websocket")
+
+
+async def test_a_socket_that_has_closed_is_freed_with_no_collection(request):
+    async def run(socket):
+        sockets.add(socket)
+        await echo(socket)
+
+    sockets = weakref.WeakSet()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    async with serving(http=upgrading(run)) as served:
+        async with connect(served) as stream:
+            await stream.send_all(UPGRADE)
+            await until(lambda: sockets)
+        await until(lambda: not served.port.connections)
+        assert not sockets
 
 
 async def test_a_broken_frame_ends_only_its_connection():
