@@ -29,7 +29,7 @@ from tests.net.harness import (
     serving,
     until,
 )
-from tests.net.peers import RawCodec
+from tests.support.grpc_clients import RawCodec
 
 
 async def with_grpcio(served, use):
