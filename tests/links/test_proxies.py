@@ -77,7 +77,7 @@ class OnLoopback(trio.abc.HostnameResolver):
         return socket.getaddrinfo("127.0.0.1", port, *more)
 
     async def getnameinfo(self, address, flags):
-        raise NotImplementedError
+        return socket.getnameinfo(address, flags | socket.NI_NUMERICHOST)
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ class _Compiler:
     def conditional(self, arguments: Any) -> Step:
         steps = [self.compile(argument) for argument in array(arguments)]
         otherwise = steps.pop() if len(steps) % 2 else self.compile(None)
-        if len(steps) == 2:  # Most rules, and with no list a large set stays in the cache.
+        if len(steps) == 2:  # Most rules have one condition, and need no loop.
             condition, then = steps
             return lambda scope: then(scope) if condition(scope) else otherwise(scope)
         branches = list(zip(steps[::2], steps[1::2], strict=True))
